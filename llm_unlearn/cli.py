@@ -1,0 +1,138 @@
+"""The command line: options in, the Python functions' results out."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from llm_unlearn import api, display
+from llm_unlearn.errors import UnlearnError
+from llm_unlearn.runtime.allocator import keep_freed_memory
+from llm_unlearn.runtime.progress import log, speaks
+from llm_unlearn.version import __version__
+
+
+class Program(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        """Every process shows its own error: the launcher may stop the others before they can."""
+        try:
+            return super().invoke(ctx)
+        except (UnlearnError, OSError) as error:
+            process = "" if speaks() else f" in process {os.environ['RANK']}"
+            click.echo(f"Error{process}: {error}", err=True)
+            sys.exit(getattr(error, "exit_status", 1))
+
+
+@click.group(cls=Program, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def main() -> None:
+    """Forecast what unlearning will damage, unlearn, and compare with a retrained model.
+
+    Each command takes trailing KEY=VALUE overrides, such as unlearn.lr=1e-4.
+    """
+    keep_freed_memory()
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO if speaks() else logging.ERROR)
+    log.propagate = False
+
+
+def show(text: object) -> None:
+    if speaks():
+        click.echo(text)
+
+
+def options(*decorators: Callable) -> Callable:
+    def apply(command: Callable) -> Callable:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def out(meaning: str) -> Callable:
+    return click.option("--out", required=True, metavar="PATH", help=meaning)
+
+
+OVERRIDES = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+SETTINGS = options(click.option("--recipe", help="A YAML file or a shipped recipe."), OVERRIDES)
+RECIPE = options(click.argument("recipe"), OVERRIDES)
+MODEL = click.option("--model", help="A causal language model: a folder or a hub name.")
+ADAPTER = click.option("--adapter", help="A PEFT adapter for the model.")
+DATA = click.option("--data", required=True, help="A file of questions and answers.")
+METHOD = click.option("--method", help="graddiff, npo (the default) or simnpo.")
+STRICT = click.option("--strict", is_flag=True, help="Exit with status 3 after a bad outcome.")
+REQUEST = options(
+    MODEL,
+    ADAPTER,
+    click.option("--forget", help="A file of the rows to forget."),
+    click.option("--retain", help="A file of the rows to keep."),
+)
+
+
+@main.command()
+@options(RECIPE, out("The run folder."), STRICT)
+@click.option("--stages", help="Only these stages, separated by commas.")
+@click.option("--trial", type=int, help="Only this method and seed, as `trials` numbers them.")
+def run(stages: str | None, **arguments: Any) -> None:
+    """Run a recipe's stages, skipping those that are finished."""
+    chosen = [name.strip() for name in stages.split(",")] if stages else None
+    show(display.run_summary(api.run(stages=chosen, **arguments)))
+
+
+@main.command()
+@options(MODEL, DATA, out("The adapter's folder."), SETTINGS)
+def finetune(**arguments: Any) -> None:
+    """Fine-tune a LoRA adapter."""
+    show(api.finetune(**arguments))
+
+
+@main.command()
+@options(REQUEST, METHOD, out("The ranking, a CSV file."), SETTINGS)
+def rank(**arguments: Any) -> None:
+    """Rank rows by the damage that unlearning will do to them."""
+    show(display.at_risk(api.rank(**arguments)))
+
+
+@main.command()
+@options(REQUEST, METHOD, out("An adapter with --adapter, else a merged model."), STRICT, SETTINGS)
+def unlearn(**arguments: Any) -> None:
+    """Make a model forget rows."""
+    show(api.unlearn(**arguments))
+
+
+@main.command()
+@options(MODEL, ADAPTER, DATA, out("Each row's NLL, a CSV file."), SETTINGS)
+def measure(**arguments: Any) -> None:
+    """Measure each row's negative log-likelihood."""
+    table = api.measure(**arguments)
+    show(f"Mean NLL of {len(table)} rows: {table['nll'].mean():.4f}")
+
+
+@main.command()
+@click.option("--scores", required=True, help="A table of ids and scores.")
+@click.option("--shifts", required=True, help="A table of ids and measured changes.")
+@options(out("The correlations, a CSV file."), SETTINGS)
+def correlate(**arguments: Any) -> None:
+    """Judge scores against measured changes."""
+    show(display.correlations(api.correlate(**arguments)))
+
+
+@main.command()
+@RECIPE
+def fetch(**arguments: Any) -> None:
+    """Download a recipe's models and data for a machine that is offline."""
+    api.fetch(**arguments)
+    show("The models and data are in place.")
+
+
+@main.command()
+@RECIPE
+def trials(**arguments: Any) -> None:
+    """List a recipe's methods and seeds, numbered for `run --trial`."""
+    for number, (method, seed) in enumerate(api.trials(**arguments)):
+        show(f"{number} {method} {seed}")

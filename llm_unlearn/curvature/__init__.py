@@ -1,0 +1,1 @@
+"""Approximations of the retain curvature, behind one interface. Tensors in, tensors out."""

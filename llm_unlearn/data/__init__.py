@@ -1,0 +1,1 @@
+"""Rows from files and the hub, their tokens, and batches of them."""

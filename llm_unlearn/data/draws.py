@@ -1,0 +1,23 @@
+"""Which rows each training step sees: a function of the seed alone, so a resume repeats it."""
+
+from collections.abc import Iterator
+from itertools import count, islice
+
+import numpy as np
+
+
+def epochs_of(rows: int, epochs: int, batch_size: int, seed: int) -> list[list[int]]:
+    """Every row once an epoch, shuffled. An epoch's last batch may be short."""
+    orders = islice(_shuffles(rows, seed, stream=0), epochs)
+    return [order[at : at + batch_size] for order in orders for at in range(0, rows, batch_size)]
+
+
+def partners_for(batches: list[list[int]], rows: int, seed: int) -> list[list[int]]:
+    """As many rows of another set as each batch has. None returns before all have been drawn."""
+    stream = (row for order in _shuffles(rows, seed, stream=1) for row in order)
+    return [list(islice(stream, len(batch))) for batch in batches]
+
+
+def _shuffles(rows: int, seed: int, stream: int) -> Iterator[list[int]]:
+    for epoch in count():
+        yield np.random.default_rng([seed, stream, epoch]).permutation(rows).tolist()

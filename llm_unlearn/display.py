@@ -1,0 +1,55 @@
+"""Results as text for a terminal."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from llm_unlearn.stages.pipeline import RunResult
+
+
+def at_risk(ranking: pd.DataFrame, rows: int = 10, method: str = "") -> str:
+    top = ranking[ranking["split"] == "retain"].head(rows)
+    shown = top[[name for name in ("id", "risk", "blame", "question") if name in top]]
+    return f"Retain rows most at risk{method and f' under {method}'}\n{_table(shown)}"
+
+
+def correlations(table: pd.DataFrame) -> str:
+    """A line for each method, split and target: the mean over seeds, where there is one."""
+    averaged = table["seed"] == "mean"
+    has_mean = averaged.groupby([table["method"], table["split"]]).transform("any")
+    lines = table[averaged | ~has_mean]
+    cells = [
+        f"{line.spearman:.2f} [{line.ci_low:.2f}, {line.ci_high:.2f}]"
+        for line in lines.itertuples()
+    ]
+    wide = lines.assign(cell=cells).pivot(
+        index=["target", "split", "method"], columns="score", values="cell"
+    )
+    wide = wide[lines["score"].unique()].sort_index(
+        level=["target", "split"], ascending=False, sort_remaining=False
+    )
+    return f"Spearman correlation [95% interval]\n{_table(wide.reset_index())}"
+
+
+def run_summary(result: RunResult) -> str:
+    parts = ["\n".join(f"{name}: {outcome}" for name, outcome in result.outcomes.items())]
+    if result.correlations is not None:
+        parts.append(correlations(result.correlations))
+    if result.ranking is not None:
+        by_method = result.ranking.groupby("method", sort=False)
+        parts += [at_risk(table, 5, method) for method, table in by_method]
+    return "\n\n".join(filter(None, [*parts, *result.faults, f"Run folder: {result.folder}"]))
+
+
+def _table(table: pd.DataFrame) -> str:
+    def plain(cell: object) -> object:
+        """Users' text must not move the cursor or change colours."""
+        if not isinstance(cell, str):
+            return cell
+        text = "".join(character if character.isprintable() else " " for character in cell)
+        return text if len(text) <= 70 else f"{text[:67]}..."
+
+    return table.map(plain).rename(columns=plain).to_string(index=False, float_format="%.3f")

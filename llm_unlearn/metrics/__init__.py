@@ -1,0 +1,1 @@
+"""Judging results: pure functions of tables and tensors."""

@@ -1,0 +1,1 @@
+"""Loading a model, and everything that runs one."""

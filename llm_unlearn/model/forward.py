@@ -1,0 +1,116 @@
+"""The one forward pass. Training, scoring, measuring and the audit all go through `predict`."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from llm_unlearn.data.batches import Batch, Layout, by_budget, collate, deal
+from llm_unlearn.data.tokens import Example
+from llm_unlearn.errors import NumericalError
+from llm_unlearn.runtime import processes
+from llm_unlearn.runtime.progress import progress
+
+
+@dataclass
+class Model:
+    """A causal language model, and how it may be run.
+
+    Attributes:
+        network: The transformers or peft model, with dropout off.
+        batch_tokens: Tokens in one micro-batch.
+        packs_up_to: Rows of at most this many tokens may be packed; 0 if the model forbids it.
+    """
+
+    network: Any
+    batch_tokens: int
+    packs_up_to: int = 0
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.device
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The model's output on the scored tokens of a batch, in at least float32.
+
+    Attributes:
+        logits: (labels, vocabulary).
+        logp: (labels,) the log-probability of each label.
+    """
+
+    batch: Batch
+    logits: Tensor
+    logp: Tensor
+
+    def row_sums(self, per_label: Tensor) -> Tensor:
+        rows = len(self.batch.slots)
+        return per_label.new_zeros(rows).index_add(0, self.batch.owners, per_label)
+
+    @property
+    def tokens(self) -> Tensor:
+        """(rows,) the number of scored tokens."""
+        return self.row_sums(torch.ones_like(self.logp))
+
+    @property
+    def nll(self) -> Tensor:
+        """(rows,) the mean NLL of the scored tokens, in nats."""
+        return -self.row_sums(self.logp) / self.tokens
+
+
+def predict(model: Model, batch: Batch) -> Prediction:
+    if batch.layout is Layout.PADDED:
+        output = model.network(input_ids=batch.ids, attention_mask=batch.present, use_cache=False)
+        logits = output.logits.flatten(0, 1)[batch.predictors]
+    else:
+        logits = model.network(
+            input_ids=batch.ids,
+            position_ids=batch.places[None] % batch.slots.shape[1],
+            attention_mask=torch.ones_like(batch.ids),  # or transformers builds a square one
+            packed_rows=batch,
+            logits_to_keep=batch.predictors,
+            use_cache=False,
+        ).logits.squeeze(0)
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return Prediction(batch, logits, -F.cross_entropy(logits, batch.labels, reduction="none"))
+
+
+def my_batches(
+    model: Model,
+    examples: Sequence[Example],
+    label: str = "",
+    share: bool = True,
+    most_rows: int = sys.maxsize,
+) -> Iterator[tuple[list[int], Batch]]:
+    """This process's micro-batches, each with the positions of its rows in `examples`.
+
+    Args:
+        label: Shows a progress bar.
+        share: Whether rows may share a prefix, which adds up their gradients there.
+    """
+    layout = Layout.SHARED if share else Layout.PACKED
+    if any(len(example.ids) > model.packs_up_to for example in examples):
+        layout = Layout.PADDED
+    mine = deal(examples, layout, processes.index(), processes.count())
+    with progress(label, len(mine), "row") as bar:
+        for rows in by_budget(examples, mine, layout, model.batch_tokens, most_rows):
+            yield rows, collate([examples[row] for row in rows], layout, model.device)
+            bar.update(len(rows))
+
+
+@torch.no_grad()
+def row_nll(model: Model, examples: Sequence[Example], label: str = "") -> Tensor:
+    """(rows,) each example's mean NLL, on every process."""
+    nll = torch.zeros(len(examples), dtype=torch.float64, device=model.device)
+    for rows, batch in my_batches(model, examples, label):
+        nll[rows] = predict(model, batch).nll.double()
+    if not processes.add_up(nll).isfinite().all():
+        raise NumericalError(
+            "The model gave a non-finite NLL. Check its weights, or set model.dtype=float32."
+        )
+    return nll

@@ -1,0 +1,97 @@
+"""Backward passes that keep rows apart: each LoRA layer's signals, and each row's gradient."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llm_unlearn.data.batches import Batch, Layout, collate
+from llm_unlearn.data.tokens import Example
+from llm_unlearn.errors import InputError
+from llm_unlearn.model.adapter import Adapter, Layer
+from llm_unlearn.model.forward import Model, Prediction, my_batches, predict
+from llm_unlearn.model.shortcuts import PROBE
+
+# Gradients in hand at once, whatever the number of rows.
+BATCH_GRADIENT_BYTES = 2**29
+
+Observer = Callable[[Layer, Tensor, Tensor], None]
+
+
+@torch.enable_grad()
+def observe(
+    model: Model,
+    adapter: Adapter,
+    batch: Batch,
+    loss: Callable[[Prediction], Tensor],
+    observer: Observer,
+) -> None:
+    """Show `observer` each layer's (slots, in) input and (slots, out) gradient of `loss`.
+
+    They are shown during the backward pass, and no parameter's gradient is computed.
+    """
+    adapter.require_plain_lora()
+    roots = []
+
+    def mark_root(_module: Any, _inputs: Any, embeddings: Tensor) -> Tensor:
+        roots.append(embeddings.detach().requires_grad_())
+        return roots[-1].clone()  # some models scale the embeddings in place
+
+    def tap(layer: Layer, _module: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        x = inputs[0].detach().flatten(0, -2)
+        if len(x) != batch.ids.numel():
+            raise InputError(
+                f"{layer.name} does not see every token once, so its rows cannot be told apart. "
+                "Leave it out of lora.targets."
+            )
+        dtype = layer.a.dtype
+        output.register_hook(lambda g: observer(layer, x.to(dtype), g.flatten(0, -2).to(dtype)))
+
+    with ExitStack() as hooks:
+        hooks.enter_context(model.network.get_input_embeddings().register_forward_hook(mark_root))
+        for layer in adapter.layers:
+            hooks.enter_context(layer.module.register_forward_hook(partial(tap, layer)))
+        total = loss(predict(model, batch))
+    torch.autograd.grad(total, roots)
+
+
+@torch.no_grad()
+def input_owners(model: Model, adapter: Adapter) -> dict[str, str]:
+    """For each layer, the first layer that reads the same tensor: q for k and v, gate for up."""
+    seen: list[tuple[Tensor, str]] = []
+    owners = {layer.name: layer.name for layer in adapter.layers}
+
+    def note(name: str, _module: Any, inputs: tuple[Tensor]) -> None:
+        seen.append((inputs[0], name))
+        owners[name] = next(owner for tensor, owner in seen if tensor is inputs[0])
+
+    with ExitStack() as hooks:
+        for layer in adapter.layers:
+            hooks.enter_context(layer.module.register_forward_pre_hook(partial(note, layer.name)))
+        predict(model, collate(PROBE[:1], Layout.PADDED, model.device))
+    return owners
+
+
+def row_gradients(
+    model: Model, adapter: Adapter, examples: Sequence[Example], label: str = ""
+) -> Iterator[tuple[list[int], Tensor]]:
+    """This process's rows, a few at a time, with the (rows, weights) gradient of each's NLL."""
+    most_rows = max(1, BATCH_GRADIENT_BYTES // adapter.weights.nbytes)
+    for rows, batch in my_batches(model, examples, label, share=False, most_rows=most_rows):
+        gradients = adapter.weights.new_zeros(len(rows), len(adapter.weights))
+        observe(model, adapter, batch, lambda p: p.nll.sum(), partial(_add, gradients, batch))
+        yield rows, gradients
+
+
+def _add(gradients: Tensor, batch: Batch, layer: Layer, x: Tensor, g: Tensor) -> None:
+    """∂/∂A = scale · (g B)ᵀ x and ∂/∂B = scale · gᵀ (x Aᵀ), each over one row's tokens."""
+
+    def by_row(signal: Tensor) -> Tensor:
+        return signal.index_select(0, batch.slots.flatten()).unflatten(0, batch.slots.shape)
+
+    weight = layer.scale * batch.present[..., None]
+    gradients[:, layer.a_span] += ((by_row(g @ layer.b) * weight).mT @ by_row(x)).flatten(1)
+    gradients[:, layer.b_span] += (by_row(g).mT @ (by_row(x @ layer.a.T) * weight)).flatten(1)

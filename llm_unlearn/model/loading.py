@@ -1,0 +1,100 @@
+"""Models and tokenizers from their files."""
+
+from typing import Any
+
+import torch
+from peft import PeftConfig, get_peft_model, set_peft_model_state_dict
+from peft.utils import get_peft_model_state_dict, load_peft_weights
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils.logging import disable_progress_bar
+
+from llm_unlearn.errors import InputError, some
+from llm_unlearn.model.forward import Model
+from llm_unlearn.model.shortcuts import allow_packing, recompute_activations
+from llm_unlearn.model.source import Source, explained, locate
+from llm_unlearn.runtime import processes
+
+disable_progress_bar()  # a bar for each of the many loads of a run would bury ours
+
+BATCH_TOKENS = {"cpu": 1280, "cuda": 4096}
+CHECKPOINT_ABOVE = 2e9  # parameters
+
+
+def choose_dtype(name: str) -> torch.dtype:
+    """`auto` is bfloat16 where the hardware has it. Emulated, it is a hundred times slower."""
+    if name != "auto":
+        return getattr(torch, name)
+    if processes.device().type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def load_config(source: Source) -> Any:
+    with explained(f"read the configuration of {source.name}", "Give a transformers model."):
+        return AutoConfig.from_pretrained(locate(source.name), trust_remote_code=False)
+
+
+def load_skeleton(source: Source) -> Any:
+    """The network's shapes without its weights, for checks that come before the slow work."""
+    config = load_config(source)
+    with torch.device("meta"), explained(f"build {source.name}", "Give a causal language model."):
+        network = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        if source.adapter:
+            adapter = PeftConfig.from_pretrained(str(locate(source.adapter)))
+            adapter.init_lora_weights, adapter.base_model_name_or_path = True, None
+            network = get_peft_model(network, adapter)
+    return network
+
+
+def load_tokenizer(source: Source) -> Any:
+    folder = source.tokenizer_folder()
+    fix = "Save the model's tokenizer in that folder."
+    with explained(f"load the tokenizer in {folder}", fix):
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise InputError(f"{folder} has no tokenizer. {fix}")
+    return tokenizer
+
+
+def load_network(source: Source, dtype: torch.dtype, device: torch.device) -> Any:
+    """The plain transformers or peft model. Missing weights are an error, not random numbers."""
+    with explained(f"load {source.name}", "Give a complete causal language model."):
+        network, report = AutoModelForCausalLM.from_pretrained(
+            locate(source.name),
+            dtype=dtype,
+            device_map=device,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"{source.name} lacks the weights {some(missing)}. Save it again, whole.")
+    network.name_or_path = network.config.name_or_path = source.name
+    return _with_adapter(network, source.adapter) if source.adapter else network
+
+
+def _with_adapter(network: Any, adapter: str) -> Any:
+    fix = "Give the model that the adapter was trained on."
+    with explained(f"put {adapter} on {network.name_or_path}", fix):
+        config = PeftConfig.from_pretrained(str(locate(adapter)))
+        if config.is_prompt_learning:
+            raise InputError(f"{adapter} is a prompt-tuning adapter. Use a LoRA adapter.")
+        config.inference_mode, config.base_model_name_or_path = False, network.name_or_path
+        network = get_peft_model(network, config)
+        weights = load_peft_weights(str(locate(adapter)), device="cpu")
+        wanted = set(get_peft_model_state_dict(network, save_embedding_layers=False))
+        absent = wanted - set(weights)
+        unused = set_peft_model_state_dict(network, weights).unexpected_keys
+    if odd := sorted({*absent, *unused}):
+        raise InputError(f"{adapter} does not fit the model at {some(odd, 2)}. {fix}")
+    return network
+
+
+def prepare(network: Any, batch_tokens: int | None = None, recompute: bool | None = None) -> Model:
+    """Make a network ready for `predict`. Settings left as None follow its size and device."""
+    model = Model(network.eval(), batch_tokens or BATCH_TOKENS[network.device.type])
+    allow_packing(model)
+    if network.num_parameters() > CHECKPOINT_ABOVE if recompute is None else recompute:
+        recompute_activations(model)
+    return model

@@ -1,0 +1,69 @@
+"""Savings in time and memory, each switched on only where the model gives the same numbers."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from llm_unlearn.data.batches import Layout, collate
+from llm_unlearn.data.tokens import Example
+from llm_unlearn.model import attention
+from llm_unlearn.model.forward import Model, predict
+
+WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size")
+
+PROBE = [Example((5, 6, 7, 8, 9, 10), 2), Example((5, 6, 11, 12, 13), 3), Example((14, 15, 16), 1)]
+
+
+def allow_packing(model: Model) -> None:
+    """Pack rows if a trial shows that they stay apart, up to the attention window's length.
+
+    State-space layers, convolutions and ALiBi mix tokens outside the attention function, and
+    fail the trial. They run on padded rows.
+    """
+    config = model.network.config
+    if config._attn_implementation != "sdpa" or not model.network.is_backend_compatible():
+        return
+    model.network.set_attn_implementation(attention.NAME)
+    if _packed_equals_padded(model):
+        windows = [getattr(config.get_text_config(), name, None) for name in WINDOW_SETTINGS]
+        model.packs_up_to = min(filter(None, windows), default=sys.maxsize)
+    else:
+        model.network.set_attn_implementation("sdpa")
+
+
+@torch.no_grad()
+def _packed_equals_padded(model: Model) -> bool:
+    def logits(examples: list[Example], layout: Layout) -> torch.Tensor:
+        return predict(model, collate(examples, layout, model.device)).logits
+
+    padded = logits(PROBE, Layout.PADDED)
+    try:
+        packed = logits(PROBE, Layout.SHARED)
+        # Half precision needs a loose tolerance, under which a leak between rows could hide.
+        # So also change the first row alone: the last must not move by a single bit.
+        changed = logits([Example((5, 6, 17, 18, 19, 20), 2), *PROBE[1:]], Layout.SHARED)
+    except (TypeError, ValueError, RuntimeError, IndexError):
+        return False
+    if packed.shape != padded.shape:
+        return False
+    tolerance = 1e-4 if model.network.dtype.itemsize >= 4 else 5e-2
+    close = (packed - padded).norm() <= tolerance * padded.norm()
+    return bool(close) and torch.equal(packed[-2:], changed[-2:])
+
+
+def recompute_activations(model: Model) -> None:
+    """Gradient checkpointing. transformers' own needs training mode, which enables dropout."""
+    for layer in model.network.modules():
+        if isinstance(layer, GradientCheckpointingLayer):
+            layer.forward = partial(_checkpointed, layer.forward)
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)

@@ -1,0 +1,102 @@
+"""Where a model's files are, and the hashes that say which model they hold."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
+
+from llm_unlearn.errors import InputError, UnlearnError
+from llm_unlearn.runtime.files import digest, file_digest
+
+TOKENIZER_FILES = ["*token*.json", "*.model", "vocab.*", "merges.txt", "chat_template.*"]
+MODEL_FILES = ["config.json", "generation_config.json", "adapter_config.json", "*.index.json"]
+WEIGHTS = ["*.safetensors"]
+PICKLED_WEIGHTS = ["pytorch_model*.bin", "adapter_model.bin"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A base model and, optionally, a PEFT adapter for it. Each is a folder or a hub name."""
+
+    name: str
+    adapter: str | None = None
+    tokenizer: str | None = None
+
+    def __post_init__(self) -> None:
+        if is_adapter(self.name):
+            raise InputError(
+                f"{self.name} is an adapter. Give its base model as the model, and it as the "
+                "adapter."
+            )
+        if self.adapter and not is_adapter(self.adapter):
+            raise InputError(
+                f"{self.adapter} has no adapter_config.json. Give a PEFT adapter's folder."
+            )
+
+    def hashes(self) -> dict[str, str | None]:
+        """Hashes of the weights, configuration and tokenizer, whatever their location."""
+        weights = MODEL_FILES + WEIGHTS + PICKLED_WEIGHTS
+        return {
+            "model": _hash(locate(self.name), weights),
+            "adapter": self.adapter and _hash(locate(self.adapter), weights),
+            "tokenizer": _hash(self.tokenizer_folder(), TOKENIZER_FILES),
+        }
+
+    def tokenizer_folder(self) -> Path:
+        """An adapter's own tokenizer wins over the base model's, and a named one over both."""
+        if self.tokenizer:
+            return locate(self.tokenizer, with_weights=False)
+        if self.adapter and (locate(self.adapter) / "tokenizer_config.json").exists():
+            return locate(self.adapter)
+        return locate(self.name)
+
+
+def is_adapter(name: str) -> bool:
+    return (locate(name) / "adapter_config.json").exists()
+
+
+def locate(name: str, with_weights: bool = True) -> Path:
+    """The folder of a model or adapter, downloaded if `name` is on the hub."""
+    if Path(name).is_dir():
+        return Path(name)
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise InputError(f"There is no model folder {name}. Check the path.")
+    return _download(name, with_weights)
+
+
+@cache
+def _download(name: str, with_weights: bool) -> Path:
+    def fetch(patterns: list[str]) -> Path:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+
+    fix = (
+        "It is not a folder here. Check the name; for a gated model, accept its licence and run "
+        "`hf auth login`; for an offline machine, run `llm-unlearn fetch` where there is a network."
+    )
+    with explained(f"get {name} from the hub", fix):
+        if not with_weights:
+            return fetch(TOKENIZER_FILES + MODEL_FILES)
+        folder = fetch(TOKENIZER_FILES + MODEL_FILES + WEIGHTS)
+        return folder if any(folder.glob(WEIGHTS[0])) else fetch(PICKLED_WEIGHTS)
+
+
+def _hash(folder: Path, patterns: list[str]) -> str:
+    files = {path for pattern in patterns for path in folder.glob(pattern)}
+    return digest({path.name: file_digest(path) for path in files})
+
+
+@contextmanager
+def explained(action: str, fix: str) -> Iterator[None]:
+    """Turn a library's complaint about the user's files into a short error."""
+    try:
+        yield
+    except UnlearnError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
+        cause = " ".join(str(error).split())[:300].rstrip(".")
+        raise InputError(f"Could not {action}: {cause}. {fix}") from error

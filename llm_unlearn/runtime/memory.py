@@ -1,0 +1,47 @@
+"""How much memory the device has, and how much of it a stage uses."""
+
+import threading
+from typing import Self
+
+import psutil
+import torch
+
+from llm_unlearn.runtime import processes
+
+
+def free_bytes() -> int:
+    """What this process could still allocate on its device."""
+    device = processes.device()
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return psutil.virtual_memory().available
+
+
+class PeakMemory:
+    """This process's peak within a block: allocated on a GPU, else resident (sampled)."""
+
+    def __init__(self) -> None:
+        self.bytes = 0
+        self._done = threading.Event()
+        self._sampler = threading.Thread(target=self._sample, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._sampler.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._sampler.join()
+
+    def _sample(self) -> None:
+        device, process = processes.device(), psutil.Process()
+        while True:
+            if device.type == "cuda":
+                used = torch.cuda.max_memory_allocated(device)
+                torch.cuda.reset_peak_memory_stats(device)
+            else:
+                used = process.memory_info().rss
+            self.bytes = max(self.bytes, used)
+            if self._done.wait(0.1):
+                return

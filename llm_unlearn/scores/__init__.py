@@ -1,0 +1,1 @@
+"""Scores that rank rows before unlearning."""

@@ -1,0 +1,130 @@
+"""Curvature estimated from retain rows: what each kind needs from the model, and its memory."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+
+from torch import Tensor
+
+from llm_unlearn.curvature.base import Curvature
+from llm_unlearn.curvature.kfac import KFAC, Block
+from llm_unlearn.curvature.lowrank import LowRank
+from llm_unlearn.curvature.spectrum import Sketch, Spectrum, probe
+from llm_unlearn.data.batches import Batch, Layout
+from llm_unlearn.data.tokens import Example
+from llm_unlearn.model.adapter import Adapter, Layer, Shape
+from llm_unlearn.model.forward import Model, my_batches
+from llm_unlearn.model.gradients import input_owners, observe, row_gradients
+from llm_unlearn.runtime import processes
+from llm_unlearn.runtime.progress import progress
+
+Factors = dict[str, Spectrum]
+
+
+def fit_kfac(model: Model, adapter: Adapter, examples: Sequence[Example], rank: int) -> Factors:
+    """Inputs averaged over all tokens, output gradients over the scored ones.
+
+    G ⊗ X is then the empirical Fisher matrix of the NLL a token. Prompt positions count in both
+    factors, since gradient flows through them.
+    """
+    like, owners = adapter.weights, input_owners(model, adapter)
+    omega = cache(lambda size: probe(size, rank, like))
+    sketches = {n: Sketch(size, omega(size), like) for n, size in _sizes(adapter, owners).items()}
+
+    def add(batch: Batch, layer: Layer, x: Tensor, g: Tensor) -> None:
+        if owners[layer.name] == layer.name:
+            real = x[batch.present.flatten()] if batch.layout is Layout.PADDED else x
+            sketches[f"{layer.name}.inputs"].add(real)
+        sketches[f"{layer.name}.outputs"].add(g)
+
+    for _, batch in my_batches(model, examples, "curvature", share=False):
+        observe(model, adapter, batch, lambda p: -p.logp.sum(), partial(add, batch))
+    counts = {
+        "inputs": sum(len(example.ids) - 1 for example in examples),
+        "outputs": sum(len(example.labels) for example in examples),
+    }
+    factors = {}
+    with progress("eigenpairs", len(sketches), "factor") as bar:
+        for name in list(sketches):
+            factors[name] = _finish(sketches.pop(name), counts[name.rpartition(".")[2]], name)
+            bar.update()
+    return factors
+
+
+def _sizes(adapter: Adapter, owners: dict[str, str]) -> dict[str, int]:
+    sizes = {}
+    for layer in adapter.layers:
+        sizes[f"{owners[layer.name]}.inputs"] = layer.a.shape[1]
+        sizes[f"{layer.name}.outputs"] = layer.b.shape[0]
+    return sizes
+
+
+def bind_kfac(model: Model, adapter: Adapter, factors: Factors) -> KFAC:
+    owners = input_owners(model, adapter)
+    return KFAC(
+        [
+            Block(
+                factors[f"{owners[layer.name]}.inputs"],
+                factors[f"{layer.name}.outputs"],
+                layer.a.clone(),
+                layer.b.clone(),
+                layer.scale,
+                layer.a_span,
+                layer.b_span,
+            )
+            for layer in adapter.layers
+        ]
+    )
+
+
+def kfac_numbers(shapes: Sequence[Shape], rank: int) -> int:
+    """An upper bound, as if no layers shared an input. Each size has one Ω."""
+    sizes = [size for shape in shapes for size in (shape.inputs, shape.outputs)]
+    return sum(size * min(size, rank) for size in [*sizes, *set(sizes)])
+
+
+def lowrank_numbers(shapes: Sequence[Shape], rank: int) -> int:
+    """Ω, the sketch, and the basis in pieces and whole."""
+    size = sum(shape.rank * (shape.inputs + shape.outputs) for shape in shapes)
+    return 4 * size * min(size, rank)
+
+
+def fit_lowrank(model: Model, adapter: Adapter, examples: Sequence[Example], rank: int) -> Factors:
+    size = len(adapter.weights)
+    sketch = Sketch(size, probe(size, rank, adapter.weights), adapter.weights)
+    for _, gradients in row_gradients(model, adapter, examples, "curvature"):
+        sketch.add(gradients)
+    return {"fisher": _finish(sketch, len(examples), "the adapter")}
+
+
+def bind_lowrank(_model: Model, _adapter: Adapter, factors: Factors) -> LowRank:
+    return LowRank(factors["fisher"])
+
+
+def _finish(sketch: Sketch, count: int, name: str) -> Spectrum:
+    processes.add_up(sketch.image)
+    processes.add_up(sketch.trace)
+    return sketch.spectrum(count, name)
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A way to approximate the curvature.
+
+    Attributes:
+        rank: The default number of eigenpairs a factor.
+        fit: The factors, which are what is stored.
+        bind: The curvature over an adapter's weights, from stored factors.
+        numbers: How many numbers `fit` holds at its peak.
+    """
+
+    rank: int
+    fit: Callable[[Model, Adapter, Sequence[Example], int], Factors]
+    bind: Callable[[Model, Adapter, Factors], Curvature]
+    numbers: Callable[[Sequence[Shape], int], int]
+
+
+KINDS = {
+    "kfac": Kind(256, fit_kfac, bind_kfac, kfac_numbers),
+    "lowrank": Kind(32, fit_lowrank, bind_lowrank, lowrank_numbers),
+}

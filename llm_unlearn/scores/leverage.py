@@ -1,0 +1,60 @@
+"""The influence scores of Zhao, Amiri and Magdon-Ismail (2026), and the gradient norm."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from llm_unlearn.curvature.base import Curvature
+from llm_unlearn.data.tokens import Example
+from llm_unlearn.model.adapter import Adapter
+from llm_unlearn.model.forward import Model
+from llm_unlearn.model.gradients import row_gradients
+from llm_unlearn.runtime import processes
+
+# Preconditioned forget gradients held at once. Each such block takes one pass over the retain rows.
+BLOCK_BYTES = {"cpu": 2**30, "cuda": 2**33}
+
+
+def gradient_blocks(
+    model: Model, adapter: Adapter, examples: Sequence[Example]
+) -> Iterator[tuple[slice, Tensor]]:
+    """The (rows, weights) gradients of all `examples` on every process, a block at a time."""
+    size = max(1, BLOCK_BYTES[model.device.type] // adapter.weights.nbytes)
+    for start in range(0, len(examples), size):
+        span = slice(start, min(start + size, len(examples)))
+        block = adapter.weights.new_zeros(span.stop - start, len(adapter.weights))
+        for rows, gradients in row_gradients(model, adapter, examples[span], "gradients"):
+            block[rows] = gradients
+        yield span, processes.add_up(block)
+
+
+def influence_scores(
+    model: Model,
+    adapter: Adapter,
+    curvature: Curvature,
+    damping: float,
+    forget: Sequence[Example],
+    retain: Sequence[Example],
+) -> dict[str, Tensor]:
+    """`leverage` and `grad_norm` of the forget rows and then the retain rows.
+
+    With g the gradient of a row's NLL, a forget row's leverage is g_fᵀ H⁻¹ g_f, and a retain row's
+    is the L2 norm over the forget rows of g_rᵀ H⁻¹ g_f. Where that product is positive,
+    preconditioned ascent on the forget row raises the retain row's NLL.
+    """
+    own, forget_norms = adapter.weights.new_zeros(2, len(forget))
+    squares, retain_norms = adapter.weights.new_zeros(2, len(retain))
+    for span, block in gradient_blocks(model, adapter, forget):
+        forget_norms[span] = block.norm(dim=1)
+        for part, own_part in zip(block.split(8), own[span].split(8), strict=True):
+            solved = curvature.solve(part, damping)
+            own_part.copy_((solved * part).sum(dim=1))
+            part.copy_(solved)
+        for rows, gradients in row_gradients(model, adapter, retain, "leverage"):
+            squares[rows] += (gradients @ block.T).square().sum(dim=1)
+            retain_norms[rows] = gradients.norm(dim=1)
+    return {
+        "leverage": torch.cat([own, processes.add_up(squares).sqrt()]),
+        "grad_norm": torch.cat([forget_norms, processes.add_up(retain_norms)]),
+    }

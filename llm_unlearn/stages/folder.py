@@ -1,0 +1,69 @@
+"""The top of a run folder: its recipe, its manifest and its tables."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from llm_unlearn.data.tables import write_table
+from llm_unlearn.errors import InputError, some
+from llm_unlearn.recipe.reading import dump_recipe
+from llm_unlearn.recipe.settings import Recipe
+from llm_unlearn.runtime import processes
+from llm_unlearn.runtime.files import digest, write_json, write_text
+from llm_unlearn.stages.steps import MANIFEST, locked, provenance, read_manifest
+
+# What is gathered from the steps, and would mislead if it outlived the recipe that made it.
+SUMMARIES = ["ranking.csv", "scores.csv", "shifts.csv", "correlations.csv"]
+
+# Settings that change no number.
+INCIDENTAL: dict[str, Any] = {
+    "checkpoint_seconds": True,
+    "model": {"batch_tokens", "gradient_checkpointing"},
+    "outcome": {"strict"},
+}
+
+
+class RunFolder:
+    """Several jobs of one sweep may hold the same folder open."""
+
+    def __init__(self, path: Path, recipe: Recipe, hashes: dict[str, Any]) -> None:
+        self.path = path
+        header = {"fingerprint": digest([recipe.model_dump(exclude=INCIDENTAL), hashes]), **hashes}
+        processes.on_main(self._require_ours)
+        with locked(path / MANIFEST):
+            processes.on_main(lambda: self._open(recipe, provenance() | header))
+
+    def write(self, name: str, table: pd.DataFrame) -> None:
+        processes.on_main(lambda: write_table(table, self.path / name))
+
+    def record(self, steps: dict[Path, dict[str, Any]]) -> None:
+        """Add steps' manifests to the run's."""
+
+        def update() -> None:
+            manifest = read_manifest(self.path)
+            for folder, step in steps.items():
+                inside = folder.is_relative_to(self.path)
+                name = (folder.relative_to(self.path) if inside else folder).as_posix()
+                manifest["steps"][name] = {k: v for k, v in step.items() if k not in provenance()}
+            write_json(self.path / MANIFEST, manifest)
+
+        with locked(self.path / MANIFEST):
+            processes.on_main(update)
+
+    def _require_ours(self) -> None:
+        if self.path.is_file():
+            raise InputError(f"{self.path} is a file. Give a folder as --out.")
+        held = sorted(entry.name for entry in self.path.glob("[!.]*"))
+        if held and "steps" not in read_manifest(self.path):
+            raise InputError(
+                f"{self.path} is not a run folder, and holds {some(held, 3)}. "
+                "Give a new or empty folder as --out."
+            )
+
+    def _open(self, recipe: Recipe, header: dict[str, Any]) -> None:
+        if read_manifest(self.path).get("fingerprint") != header["fingerprint"]:
+            for name in SUMMARIES:
+                (self.path / name).unlink(missing_ok=True)
+            write_json(self.path / MANIFEST, header | {"steps": {}})
+        write_text(self.path / "recipe.yaml", dump_recipe(recipe))

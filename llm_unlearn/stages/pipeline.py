@@ -1,0 +1,161 @@
+"""A whole run: the stages in order, each asking for what it needs from those before it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import pandas as pd
+
+from llm_unlearn.data.rows import rows_digest
+from llm_unlearn.errors import InputError, suggest
+from llm_unlearn.metrics.evaluator import evaluate
+from llm_unlearn.metrics.outcome import Outcome
+from llm_unlearn.model.source import Source
+from llm_unlearn.recipe.settings import MethodName, Recipe
+from llm_unlearn.stages.curvature import require_room
+from llm_unlearn.stages.finetune import finetune
+from llm_unlearn.stages.folder import RunFolder
+from llm_unlearn.stages.job import Job
+from llm_unlearn.stages.measure import shifts
+from llm_unlearn.stages.rank import Ranker, ranking
+from llm_unlearn.stages.steps import Steps
+from llm_unlearn.stages.subject import Subject
+from llm_unlearn.stages.unlearn import faults_of, unlearn
+
+
+@dataclass
+class RunResult:
+    """What a run produced. A table is None if its stage was not asked for.
+
+    Attributes:
+        outcomes: Of each unlearning, under a name such as "npo, seed 0".
+        faults: A sentence for each unlearning that forgot nothing, diverged or collapsed.
+    """
+
+    folder: Path
+    ranking: pd.DataFrame | None = None
+    scores: pd.DataFrame | None = None
+    shifts: pd.DataFrame | None = None
+    correlations: pd.DataFrame | None = None
+    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)
+
+
+class Run:
+    def __init__(self, recipe: Recipe, out: Path, stages: Sequence[str], trial: int | None) -> None:
+        self.recipe, self.out = recipe, out
+        self.job = Job(recipe, out, Steps(allowed=stages))
+        self.trials = recipe.trials if trial is None else [recipe.trials[trial]]
+        self.result = RunResult(out)
+        self.folder = RunFolder(out, recipe, check_inputs(self.job, "rank" in stages))
+
+    @cached_property
+    def original(self) -> Source:
+        if not self.recipe.finetune.enabled:
+            return self.job.source
+        rows = self.job.request.retain + self.job.request.forget
+        return finetune(self.job, rows, self.recipe.seed, self.out / "original")
+
+    @cached_property
+    def retrained(self) -> list[Source]:
+        """The reference first. Empty if the recipe has no way to get one."""
+        recipe, retain = self.recipe, self.job.request.retain
+        if given := given_retrained(recipe):
+            return [given]
+        seeds = [recipe.seed] if recipe.retrain.seeds is None else recipe.retrain.seeds
+        return [
+            finetune(self.job, retain, seed, self.out / "retrained" / f"seed{seed}", "retrain")
+            for seed in (seeds if recipe.finetune.enabled else [])
+        ]
+
+    def unlearned(self, method: MethodName, seed: int) -> Source:
+        out = self.out / "unlearned" / f"{method}-seed{seed}"
+        source, outcome = unlearn(self.job, self.original, self.job.request, method, seed, out)
+        self.result.outcomes[f"{method}, seed {seed}"] = outcome
+        return source
+
+    @cached_property
+    def scores(self) -> dict[MethodName, pd.DataFrame]:
+        ranker, recipe = Ranker(self.job, self.original), self.recipe
+        return {method: ranker.scores(method, recipe.run_seeds) for method in recipe.run_methods}
+
+    @cached_property
+    def shifts(self) -> pd.DataFrame:
+        reference = next(iter(self.retrained), None)
+        tables = {
+            trial: shifts(self.job, self.original, self.unlearned(*trial), reference)
+            for trial in self.trials
+        }
+        return _stacked(tables, ["method", "seed"])
+
+    def publish(self, name: str, table: pd.DataFrame) -> None:
+        """One task of a sweep sees only its own trial, so it writes no table of the whole run."""
+        setattr(self.result, name, table)
+        if self.trials == self.recipe.trials:
+            self.folder.write(f"{name}.csv", table)
+
+
+def _rank(run: Run) -> None:
+    rankings = {method: ranking(run.job, table) for method, table in run.scores.items()}
+    run.publish("ranking", _stacked(rankings, ["method"]))
+    run.publish("scores", _stacked(run.scores, ["method"]))
+
+
+def _correlate(run: Run) -> None:
+    run.publish("correlations", evaluate(_stacked(run.scores, ["method"]), run.shifts))
+
+
+STAGES: dict[str, Callable[[Run], object]] = {
+    "data": lambda run: run.job.request,
+    "finetune": lambda run: run.original,
+    "retrain": lambda run: run.retrained,
+    "rank": _rank,
+    "unlearn": lambda run: [run.unlearned(*trial) for trial in run.trials],
+    "measure": lambda run: run.publish("shifts", run.shifts),
+    "correlate": _correlate,
+}
+
+
+def run_stages(
+    recipe: Recipe, out: Path, stages: Sequence[str] | None, trial: int | None
+) -> RunResult:
+    stages = list(STAGES) if stages is None else stages
+    for name in stages:
+        if name not in STAGES:
+            raise InputError(f"There is no stage {name!r}. {suggest(name, STAGES)}")
+    if trial is not None and not 0 <= trial < len(recipe.trials):
+        raise InputError(f"There is no trial {trial}. Give 0 to {len(recipe.trials) - 1}.")
+    run = Run(recipe, out.resolve(), stages, trial)
+    for name, stage in STAGES.items():
+        if name in stages:
+            stage(run)
+            run.folder.record(run.job.steps.met)
+    run.result.faults = faults_of(recipe, run.result.outcomes)
+    return run.result
+
+
+def given_retrained(recipe: Recipe) -> Source | None:
+    name = recipe.retrain.model
+    return Source(name, tokenizer=recipe.model.tokenizer) if name else None
+
+
+def check_inputs(job: Job, ranks: bool) -> dict[str, object]:
+    """Fetch and check all that a run reads, before any slow work. Returns the hashes."""
+    request = job.request
+    subjects = {"model": Subject(job.recipe, job.source)}
+    if given := given_retrained(job.recipe):
+        subjects["retrained"] = Subject(job.recipe, given)
+    for subject in subjects.values():
+        for rows in request.splits.values():
+            subject.examples(rows)
+    if ranks:
+        require_room(subjects["model"])
+    return {
+        "data": {split: rows_digest(rows) for split, rows in request.splits.items()},
+        "weights": {name: subject.identity for name, subject in subjects.items()},
+    }
+
+
+def _stacked(tables: dict, labels: list[str]) -> pd.DataFrame:
+    return pd.concat(tables, names=labels).reset_index(labels).reset_index(drop=True)

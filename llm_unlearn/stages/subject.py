@@ -1,0 +1,79 @@
+"""A model as a recipe runs it: its identity, its tokens, and its weights on demand."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from llm_unlearn.data.rows import Row
+from llm_unlearn.data.tokens import Encoder, Example
+from llm_unlearn.errors import InputError, some
+from llm_unlearn.model import loading
+from llm_unlearn.model.adapter import Adapter, adapts_embeddings, add_lora
+from llm_unlearn.model.forward import Model
+from llm_unlearn.model.source import Source
+from llm_unlearn.recipe.settings import Recipe
+from llm_unlearn.runtime import processes
+
+
+class Subject:
+    """A model as a recipe runs it. Nothing heavy is loaded until it is needed."""
+
+    def __init__(self, recipe: Recipe, source: Source) -> None:
+        self.recipe, self.source = recipe, source
+        self.dtype = loading.choose_dtype(recipe.model.dtype)
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """All that decides this model's output on a row."""
+        return {
+            **processes.on_main(self.source.hashes),
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "system_prompt": self.recipe.data.system_prompt,
+        }
+
+    def training_identity(self, seed: int) -> dict[str, Any]:
+        """The same, with all that decides the adapter that `trainable` gives."""
+        fresh = None if self.source.adapter else self.recipe.lora.model_dump() | {"seed": seed}
+        return self.identity | {"fresh_adapter": fresh}
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(loading.load_tokenizer(self.source), self.recipe.data.system_prompt)
+
+    def examples(self, rows: Sequence[Row]) -> list[Example]:
+        examples = self.encoder.encode([row.text for row in rows])
+        config = loading.load_config(self.source).get_text_config()
+        limit, fix = self.recipe.data.max_length, "Shorten them, or raise data.max_length."
+        if (context := getattr(config, "max_position_embeddings", None) or limit) < limit:
+            limit, fix = context, "That is the model's context, so shorten them."
+        if long := [r.id for r, e in zip(rows, examples, strict=True) if len(e.ids) > limit]:
+            raise InputError(f"The rows {some(long)} have over {limit} tokens. {fix}")
+        if any(max(example.ids) >= config.vocab_size for example in examples):
+            raise InputError("The tokenizer has tokens that the model lacks. Use the model's own.")
+        return examples
+
+    def network(self) -> Any:
+        return loading.load_network(self.source, self.dtype, processes.device())
+
+    def with_adapter(self, network: Any, seed: int) -> Any:
+        """The source's own adapter, or a fresh one."""
+        lora = self.recipe.lora
+        if self.source.adapter:
+            return network
+        return add_lora(network, lora.rank, lora.alpha, lora.targets, seed)
+
+    def frozen(self) -> Model:
+        """For forward passes only. In float32 the adapter is merged, which makes it free."""
+        network = self.network()
+        if self.source.adapter and self.dtype.itemsize >= 4 and not adapts_embeddings(network):
+            network = network.merge_and_unload()
+        return self._prepared(network)
+
+    def trainable(self, seed: int) -> tuple[Model, Adapter]:
+        network = self.with_adapter(self.network(), seed)
+        adapter = Adapter(network)
+        return self._prepared(network), adapter
+
+    def _prepared(self, network: Any) -> Model:
+        settings = self.recipe.model
+        return loading.prepare(network, settings.batch_tokens, settings.gradient_checkpointing)

@@ -1,0 +1,1 @@
+"""The one training loop, what it minimises, and how it survives being killed."""

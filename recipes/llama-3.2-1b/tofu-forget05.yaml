@@ -1,0 +1,5 @@
+extends: tofu-forget01.yaml
+data:
+  forget: forget05
+unlearn:
+  batch_size: 32  # five times the rows in about as many steps

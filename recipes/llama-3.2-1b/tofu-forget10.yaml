@@ -1,0 +1,5 @@
+extends: tofu-forget05.yaml
+data:
+  forget: forget10
+unlearn:
+  epochs: 4  # twice the rows

@@ -1,0 +1,9 @@
+# From OpenUnlearning's fully fine-tuned checkpoints, with a fresh adapter.
+extends: tofu-forget10.yaml
+model:
+  name: open-unlearning/tofu_Llama-3.2-1B-Instruct_full
+  tokenizer: meta-llama/Llama-3.2-1B-Instruct
+finetune:
+  enabled: false
+retrain:
+  model: open-unlearning/tofu_Llama-3.2-1B-Instruct_retain90

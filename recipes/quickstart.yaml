@@ -1,0 +1,10 @@
+# Every stage in a few minutes on a laptop, on model-written rows about invented people.
+extends: smollm2-135m/base.yaml
+data:
+  source: ../data/quickstart
+  forget: forget_perturbed
+  retain: retain_perturbed
+finetune:
+  epochs: 6      # few rows make few steps
+unlearn:
+  batch_size: 4  # the same

@@ -1,0 +1,6 @@
+# What the SmolLM2 recipes share: every method, and every score.
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+methods: [graddiff, npo, simnpo]
+rank:
+  scores: [leverage, grad_norm, loss]

@@ -1,0 +1,58 @@
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import tiny
+import torch
+from hypothesis import settings
+
+import llm_unlearn
+
+settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+torch.set_num_threads(1)  # tiny models gain nothing from more
+os.environ["OMP_NUM_THREADS"] = "1"
+
+# Tests compare numbers closely, so they do not let the hardware choose bfloat16.
+SMALL = ["model.dtype=float32", "lora.rank=4", "lora.alpha=8"]
+
+
+@pytest.fixture(scope="session")
+def world(tmp_path_factory):
+    """A tiny Llama, 5 forget and 13 retain rows, and an adapter that has learned them all."""
+    root = tmp_path_factory.mktemp("world")
+    forget, retain = tiny.records("forget_perturbed")[:5], tiny.records("retain_perturbed")[:13]
+    world = SimpleNamespace(
+        model=tiny.save(root / "model"),
+        forget=tiny.write_jsonl(root / "forget.jsonl", forget),
+        retain=tiny.write_jsonl(root / "retain.jsonl", retain),
+        everything=tiny.write_jsonl(root / "all.jsonl", retain + forget),
+        adapter=root / "adapter",
+        overrides=SMALL,
+    )
+    training = [*SMALL, "finetune.epochs=30", "finetune.lr=0.02", "finetune.batch_size=9"]
+    llm_unlearn.finetune(world.model, world.everything, world.adapter, overrides=training)
+    return world
+
+
+@pytest.fixture
+def recipe(world, tmp_path):
+    """A recipe file that runs every stage on `world` in seconds."""
+    path = tmp_path / "tiny.yaml"
+    path.write_text(f"""
+model: {{name: "{world.model}", dtype: float32}}
+data: {{forget: "{world.forget}", retain: "{world.retain}"}}
+lora: {{rank: 4, alpha: 8}}
+finetune: {{epochs: 4, lr: 0.02}}
+unlearn: {{epochs: 3, lr: 0.01, batch_size: 3}}
+""")
+    return path
+
+
+@pytest.fixture
+def tofu():
+    if not os.environ.get("TOFU_DIR"):
+        pytest.skip("set TOFU_DIR to a folder with the TOFU data")
+    return Path(os.environ["TOFU_DIR"])

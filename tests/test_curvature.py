@@ -1,0 +1,208 @@
+"""Both curvatures against dense float64 matrices, and K-FAC against kronfluence."""
+
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llm_unlearn.curvature.spectrum import Sketch, probe
+from llm_unlearn.errors import NumericalError
+from llm_unlearn.model.adapter import add_lora
+from llm_unlearn.model.forward import row_nll
+from llm_unlearn.scores import leverage
+from llm_unlearn.scores.fitting import KINDS
+from llm_unlearn.scores.leverage import influence_scores
+
+FORGET, RETAIN = tiny.examples(4, seed=1), tiny.examples(12, seed=2)
+FULL = 64  # above every layer's width, and above the number of rows
+
+
+def fitted(kind, model, adapter, rank=FULL, rows=RETAIN):
+    return KINDS[kind].bind(model, adapter, KINDS[kind].fit(model, adapter, rows, rank))
+
+
+def plain_copy(model, kind="llama", **changes):
+    plain = add_lora(tiny.network(kind, **changes), 2, 4, "all-linear", seed=0)
+    plain.to(model.network.dtype).load_state_dict(model.network.state_dict())
+    return plain.eval()
+
+
+def dense_factors(plain, modules):
+    """Each module's (G, X), from one row at a time."""
+    inputs, gradients = {m: [] for m in modules}, {m: [] for m in modules}
+
+    def tap(module, x, y):
+        inputs[module].append(x[0][0, :-1].detach())
+        y.register_hook(lambda g: gradients[module].append(g[0, :-1]))
+
+    hooks = [module.register_forward_hook(tap) for module in modules]
+    for row in RETAIN:
+        tiny.plain_logp(plain, row).sum().backward()
+    for hook in hooks:
+        hook.remove()
+    labels = sum(len(row.labels) for row in RETAIN)
+    signals = [(torch.cat(gradients[m]), torch.cat(inputs[m])) for m in modules]
+    return [(g.T @ g / labels, x.T @ x / len(x)) for g, x in signals]
+
+
+def damped_inverse(matrix, damping):
+    identity = torch.eye(len(matrix), dtype=matrix.dtype)
+    return torch.linalg.inv(matrix + damping * matrix.diagonal().mean() * identity)
+
+
+def dense_inverse(kind, plain):
+    if kind == "lowrank":
+        rows = torch.stack([tiny.plain_gradient(plain, row) for row in RETAIN])
+        return damped_inverse(rows.T @ rows / len(rows), 0.1)
+    halves = [m for n, m in plain.named_modules() if n.endswith(("A.default", "B.default"))]
+    blocks = [damped_inverse(torch.kron(g, x), 0.1) for g, x in dense_factors(plain, halves)]
+    return torch.block_diag(*blocks)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape"), [("kfac", "llama"), ("kfac", "bloom"), ("lowrank", "llama")]
+)
+def test_leverage_equals_the_dense_calculation(kind, shape):
+    model, adapter = tiny.adapted(shape, dtype=torch.float64)
+    plain = plain_copy(model, shape)
+    forget, retain = (
+        torch.stack([tiny.plain_gradient(plain, row) for row in rows]) for rows in (FORGET, RETAIN)
+    )
+    solved = dense_inverse(kind, plain) @ forget.T
+    expected = torch.cat([(forget @ solved).diagonal(), (retain @ solved).norm(dim=1)])
+
+    curvature = fitted(kind, model, adapter, rank=FULL if kind == "lowrank" else 128)
+    scores = influence_scores(model, adapter, curvature, 0.1, FORGET, RETAIN)
+
+    torch.testing.assert_close(scores["leverage"], expected, rtol=1e-4, atol=0)
+    norms = torch.cat([forget, retain]).norm(dim=1)
+    torch.testing.assert_close(scores["grad_norm"], norms, rtol=1e-5, atol=0)
+
+
+def test_kfacs_pull_is_the_gradient_of_the_dense_quadratic():
+    model, adapter = tiny.adapted(dtype=torch.float64)
+    plain, curvature = plain_copy(model), fitted("kfac", model, adapter)
+    factors = dense_factors(plain, [plain.get_submodule(layer.name) for layer in adapter.layers])
+    now = (adapter.weights + 0.1 * torch.randn_like(adapter.weights)).requires_grad_()
+    total = 0
+    for layer, (g, x) in zip(adapter.layers, factors, strict=True):
+        a, b = now[layer.a_span].view_as(layer.a), now[layer.b_span].view_as(layer.b)
+        change = (layer.scale * (b @ a - layer.b @ layer.a)).flatten()
+        total += change @ torch.kron(g, x) @ change / 2
+    (expected,) = torch.autograd.grad(total, now)
+    found = curvature.pull(adapter.weights, now.detach())
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5 * expected.abs().max().item())
+
+
+def test_kfac_scores_equal_kronfluences(tmp_path):
+    pytest.importorskip("kronfluence", reason="install kronfluence with --no-deps")
+    from kronfluence import Analyzer, FactorArguments, ScoreArguments, Task, prepare_model
+
+    class SummedNLL(Task):
+        def compute_train_loss(self, batch, model, sample=False):
+            ids, labels = batch
+            logits = model(input_ids=ids).logits.flatten(0, 1)
+            return torch.nn.functional.cross_entropy(logits, labels.flatten(), reduction="sum")
+
+        def compute_measurement(self, batch, model):
+            return self.compute_train_loss(batch, model)
+
+        def get_influence_tracked_modules(self):
+            return halves
+
+    def tensors(rows):
+        return [
+            (torch.tensor(r.ids[:-1]), torch.tensor((-100,) * (r.start - 1) + r.labels))
+            for r in rows
+        ]
+
+    model, adapter = tiny.adapted()
+    plain = plain_copy(model)
+    halves = [n for n, _ in plain.named_modules() if n.endswith(("A.default", "B.default"))]
+    task = SummedNLL()
+    peer = Analyzer(
+        "peer", prepare_model(plain, task), task, cpu=True, output_dir=tmp_path, disable_tqdm=True
+    )
+    factor_args = FactorArguments(strategy="kfac", use_empirical_fisher=True)
+    peer.fit_all_factors("f", tensors(RETAIN), per_device_batch_size=1, factor_args=factor_args)
+    peer.compute_pairwise_scores(
+        "s",
+        "f",
+        tensors(FORGET),
+        tensors(FORGET + RETAIN),
+        per_device_query_batch_size=1,
+        per_device_train_batch_size=1,
+        score_args=ScoreArguments(damping_factor=None),  # 0.1 of each module's mean eigenvalue
+    )
+    # It sums each row's NLL, and averages G over all positions rather than the scored ones.
+    labels = torch.tensor([len(row.labels) for row in FORGET + RETAIN])
+    scored_share = labels[4:].sum() / sum(len(row.ids) - 1 for row in RETAIN)
+    pairs = peer.load_pairwise_scores("s")["all_modules"] / labels[:4, None] / labels * scored_share
+    expected = torch.cat([pairs[:, :4].diagonal(), pairs[:, 4:].norm(dim=0)])
+
+    scores = influence_scores(model, adapter, fitted("kfac", model, adapter), 0.1, FORGET, RETAIN)
+    torch.testing.assert_close(scores["leverage"], expected, rtol=2e-3, atol=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_positive_influence_means_that_ascent_raises_the_loss(kind):
+    model, adapter = tiny.adapted(dtype=torch.float64)
+    rows = FORGET[:1] + RETAIN
+    gradients = torch.stack([tiny.plain_gradient(model.network, row) for row in rows])
+    (step,) = fitted(kind, model, adapter).solve(gradients[:1], 0.1)
+    influence, step = gradients @ step, 1e-2 * step / step.norm()
+    adapter.weights -= step / 2
+    before = row_nll(model, rows)
+    adapter.weights += step
+    rise = row_nll(model, rows) - before
+    clear = influence.abs() > 1e-4 * influence[0]
+    assert influence[0] > 0
+    assert torch.equal(rise[clear].sign(), influence[clear].sign())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_rows_score_ignores_its_neighbours_and_the_block_size(kind, monkeypatch):
+    model, adapter = tiny.adapted()
+    curvature = fitted(kind, model, adapter, rank=8)
+
+    def score(retain):
+        return influence_scores(model, adapter, curvature, 0.1, FORGET, retain)["leverage"][4:]
+
+    together = score(RETAIN)
+    torch.testing.assert_close(score(RETAIN[::-1]).flip(0), together, rtol=1e-4, atol=0)
+    torch.testing.assert_close(score(RETAIN[:1]), together[:1], rtol=1e-4, atol=0)
+    monkeypatch.setitem(leverage.BLOCK_BYTES, "cpu", 3 * adapter.weights.nbytes)
+    assert [len(block) for _, block in leverage.gradient_blocks(model, adapter, FORGET)] == [3, 1]
+    torch.testing.assert_close(score(RETAIN), together, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_row_and_a_fresh_adapter_give_finite_scores(kind):
+    model, adapter = tiny.adapted(fresh=True)
+    curvature = fitted(kind, model, adapter, rank=24, rows=RETAIN[:1])
+    scores = influence_scores(model, adapter, curvature, 0.1, FORGET, RETAIN)["leverage"]
+    assert scores.isfinite().all()
+    assert (scores > 0).all()
+
+
+def test_a_non_finite_factor_names_its_module():
+    model, adapter = tiny.adapted()
+    adapter.layers[-1].b[0, 0] = torch.nan
+    with pytest.raises(NumericalError, match=r"layers\.0\.self_attn\.q_proj\.outputs"):
+        fitted("kfac", model, adapter)
+
+
+@given(st.integers(1, 30), st.integers(1, 12), st.integers(0, 99))
+def test_a_sketch_keeps_the_trace_and_is_exact_below_its_rank(count, rank, seed):
+    generator = torch.Generator().manual_seed(seed)
+    vectors = torch.randn(count, 10, dtype=torch.float64, generator=generator)
+    sketch = Sketch(10, probe(10, rank, vectors), vectors)
+    for part in vectors.split(4):
+        sketch.add(part)
+    spectrum, dense = sketch.spectrum(count, "test"), vectors.T @ vectors / count
+    matrix = spectrum.times(torch.eye(10, dtype=torch.float64))
+    torch.testing.assert_close(matrix.trace(), dense.trace())
+    torch.testing.assert_close(10 * spectrum.mean, dense.trace())
+    if count <= rank or rank >= 10:
+        torch.testing.assert_close(matrix, dense, atol=1e-6, rtol=0)

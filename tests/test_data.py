@@ -1,0 +1,145 @@
+"""Reading rows and writing tables."""
+
+import csv
+import errno
+import fcntl
+import json
+
+import datasets
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llm_unlearn.data.draws import epochs_of, partners_for
+from llm_unlearn.data.rows import Request, sample, to_rows
+from llm_unlearn.data.sources import load_rows
+from llm_unlearn.data.splits import complement
+from llm_unlearn.data.tables import read_table, write_table
+from llm_unlearn.errors import InputError
+
+CLEAN = [("0", "Code, please?", "007"), ("1", "Où?", "NA")]
+RECORDS = [{"question": question, "answer": answer} for _, question, answer in CLEAN]
+
+
+def read(tmp_path, name, content):
+    path = tmp_path / name
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return [(row.id, *row.text) for row in load_rows(str(path))]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", "\n".join(map(json.dumps, RECORDS))),
+        ("lines.json", "\ufeff" + "\r\n\r\n".join(map(json.dumps, RECORDS))),
+        ("array.json", json.dumps(RECORDS, indent=2)),
+        ("a.csv", 'question,answer\n"Code, please?",007\nOù?,NA\n'),
+        ("excel.CSV", "\ufeff Question ;ANSWER;\r\nCode, please?;007;\r\n;;\r\nOù?;NA;\r\n"),
+        ("a.tsv", "question\tanswer\nCode, please?\t007\nOù?\tNA\n"),
+        ("a.parquet", pd.DataFrame(RECORDS).to_parquet()),
+    ],
+    ids=lambda value: value if len(value) < 12 else "",
+)
+def test_files_as_people_save_them_give_the_same_rows(tmp_path, name, content):
+    assert read(tmp_path, name, content) == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "question,answer\nSECRET, b,c\n", "lines 2 do not have"),
+        ("a.csv", 'question,answer\n"SECRET,c\nd,e\n', "Mend its quotes"),
+        ("a.csv", "SECRET,b\nc,d\n", "no column 'question'"),
+        ("a.csv", "question,answer,answer\nSECRET,b,c\n", "repeats a column"),
+        ("a.csv", "question,answer\nSECRET, \n", "row 0 .* empty answer"),
+        ("a.csv", "question,answer\nSECRET,é\n".encode("cp1252"), "not UTF-8"),
+        ("a.csv", "id,question,answer\n7,SECRET,b\n7,c,d\n", "repeats the ids '7'"),
+        ("a.csv", "id,question,answer\n7,SECRET,b\n,c,d\n", "rows 1 .* no id"),
+        ("a.csv", "question,answer\n", "no rows"),
+        ("a.jsonl", '{"question": "a", "answer": "b"}\n{"question": "SECRET', "line 2"),
+        ("a.jsonl", '{"question": "a", "answer": ["SECRET"]}', "answer is a list"),
+        ("a.json", '["SECRET"]', "not objects"),
+        ("a.parquet", "SECRET", "not a whole Parquet"),
+        ("a.docx", "SECRET", "Save it as one of"),
+    ],
+)
+def test_a_bad_file_is_named_without_its_text(tmp_path, name, content, message):
+    with pytest.raises(InputError, match=message) as caught:
+        read(tmp_path, name, content)
+    assert name in str(caught.value)
+    assert "SECRET" not in str(caught.value)
+
+
+def rows(*triples):
+    return to_rows([dict(zip(("id", "question", "answer"), t, strict=True)) for t in triples], "")
+
+
+def test_rows_overlap_by_text_or_own_id_and_never_by_position():
+    Request(rows((None, "q", "a")), rows((None, "q", "b")))
+    Request(rows(("0", "q", "a")), rows((None, "r", "b")))
+    with pytest.raises(InputError, match="question and answer of a retain row"):
+        Request(rows(("x", "q", "a")), rows(("y", "q ", "a")))
+    with pytest.raises(InputError, match="id of a retain row"):
+        Request(rows((5, "q", "a")), rows(("5", "r", "b")))
+
+
+def test_a_sample_survives_the_loss_of_other_rows():
+    everyone = rows(*[(None, f"q{n}", "a") for n in range(50)])
+    chosen = sample(everyone, 5)
+    assert sample([row for row in everyone if row in chosen or int(row.id) % 2], 5) == chosen
+
+
+@pytest.mark.parametrize(
+    ("forget", "size"), [("forget01", 40), ("forget05", 200), ("forget10", 400)]
+)
+def test_tofus_splits_make_up_the_whole(tofu, forget, size):
+    request = Request(load_rows(forget, str(tofu)), load_rows(complement(forget), str(tofu)))
+    assert (len(request.forget), len(request.retain)) == (size, 4000 - size)
+
+
+def test_tofus_rows_that_share_a_question_stay_two_rows(tofu):
+    full = load_rows("full", str(tofu))
+    assert full[100].question == full[440].question
+    assert (full[100].id, full[440].id) == ("100", "440")
+    with pytest.raises(InputError, match="overlap"):
+        Request(load_rows("forget10", str(tofu)), load_rows("retain99", str(tofu)))
+
+
+def test_a_hub_split_is_a_configuration_of_the_data_set(monkeypatch):
+    hub = {("locuslab/TOFU", "forget01", "train"): datasets.Dataset.from_list(RECORDS)}
+    monkeypatch.setattr(datasets, "load_dataset", lambda *names, split: hub[*names, split])
+    assert [(row.id, *row.text) for row in load_rows("forget01", "locuslab/TOFU")] == CLEAN
+    with pytest.raises(InputError, match="HF_DATASETS_CACHE"):
+        load_rows("forget02", "locuslab/TOFU")
+
+
+def test_local_data_needs_no_file_locks(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    assert read(tmp_path, "a.json", json.dumps(RECORDS)) == CLEAN
+
+
+@given(st.lists(st.text("='+-@\t\r\n\",;a1", min_size=1, max_size=4), min_size=1, max_size=6))
+def test_tables_hold_no_formula_and_read_back_whole(tmp_path_factory, ids):
+    path = tmp_path_factory.mktemp("table") / "table.csv"
+    write_table(pd.DataFrame({"id": ids, "risk": -0.1 / 3}), path)
+    with path.open(newline="") as file:
+        cells = [line["id"] for line in csv.DictReader(file)]
+    assert not [c for c in cells if c[0] in "=+-@\t\r" and not (c[0] == "-" and c[1:].isdigit())]
+    assert read_table(path).to_dict("list") == {"id": ids, "risk": [-0.1 / 3] * len(ids)}
+
+
+@given(st.integers(1, 20), st.integers(1, 4), st.integers(1, 8), st.integers(1, 30))
+def test_draws_cover_each_epoch_and_repeat_no_partner_early(count, epochs, size, others):
+    batches = epochs_of(count, epochs, size, seed=1)
+    order = [row for batch in batches for row in batch]
+    assert all(
+        sorted(order[at:][:count]) == list(range(count)) for at in range(0, len(order), count)
+    )
+    partners = partners_for(batches, others, seed=1)
+    assert list(map(len, partners)) == list(map(len, batches))
+    first = [row for batch in partners for row in batch][:others]
+    assert len(set(first)) == len(first)

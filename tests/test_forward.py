@@ -1,0 +1,117 @@
+"""The fast forward pass gives what transformers gives for one row at a time."""
+
+import sys
+
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llm_unlearn.data.batches import Layout, by_budget, collate, deal
+from llm_unlearn.data.tokens import Example
+from llm_unlearn.errors import NumericalError
+from llm_unlearn.model.adapter import Adapter, add_lora
+from llm_unlearn.model.forward import my_batches, predict, row_nll
+from llm_unlearn.model.gradients import row_gradients
+from llm_unlearn.model.loading import choose_dtype, prepare
+
+CPU = torch.device("cpu")
+
+# Each kind of model, its settings, and the longest row that it can pack.
+SHAPES = [
+    ("llama", {}, sys.maxsize),
+    ("qwen2", {}, sys.maxsize),
+    ("mistral", {"sliding_window": 64}, 64),
+    ("mistral", {"sliding_window": 6}, 6),
+    ("gemma", {}, sys.maxsize),
+    ("gemma3_text", {"sliding_window": 6}, 6),
+    ("gpt2", {}, sys.maxsize),
+    ("bloom", {}, 0),
+    ("lfm2", {"layer_types": ["conv", "full_attention"]}, 0),
+]
+
+
+@pytest.mark.parametrize(("kind", "changes", "packs_up_to"), SHAPES)
+def test_nll_and_row_gradients_equal_plain_peft(kind, changes, packs_up_to):
+    model, adapter = tiny.adapted(kind, **changes)
+    plain = add_lora(tiny.network(kind, **changes), 2, 4, "all-linear", seed=0).eval()
+    plain.load_state_dict(model.network.state_dict())
+    rows = tiny.examples(6)
+
+    assert model.packs_up_to == packs_up_to
+    expected = torch.stack([-tiny.plain_logp(plain, row).mean() for row in rows])
+    torch.testing.assert_close(row_nll(model, rows), expected, atol=1e-5, rtol=1e-5)
+    for positions, gradients in row_gradients(model, adapter, rows):
+        expected = torch.stack([tiny.plain_gradient(plain, rows[at]) for at in positions])
+        torch.testing.assert_close(gradients, expected, atol=1e-4, rtol=1e-3)
+
+
+def test_nll_is_the_same_alone_and_beside_a_long_row():
+    model, _ = tiny.adapted()
+    short, long = tiny.examples(1), tiny.examples(1, seed=3, longest=300)
+    assert row_nll(model, short + long)[0].item() == pytest.approx(
+        row_nll(model, short).item(), abs=1e-5
+    )
+
+
+def test_a_common_prefix_is_computed_once_and_the_head_runs_on_labels_only():
+    model, _ = tiny.adapted()
+    rows = [Example((1, 2, 3, 4, 5, 6), 4), Example((1, 2, 3, 7, 8), 4)]
+    ((_, batch),) = my_batches(model, rows)
+    assert batch.ids.tolist() == [[1, 2, 3, 4, 5, 7]]
+    assert predict(model, batch).logits.shape == (3, tiny.VOCABULARY)
+
+
+@pytest.mark.parametrize("layout", Layout)
+def test_end_tokens_count_though_they_are_the_pad_token(layout):
+    rows = [Example((1, 0, 5, 6, 0), 2), Example((1, 4, 0, 5, 6, 7, 8, 0), 3)]
+    batch = collate(rows, layout, CPU)
+    assert (batch.present.sum(1) + 1).tolist() == [5, 8]  # a row's last token is only a label
+    assert batch.labels.tolist() == [5, 6, 0, 5, 6, 7, 8, 0]
+
+
+ROWS = st.lists(
+    st.lists(st.integers(1, 3), min_size=2, max_size=9).map(lambda ids: Example(tuple(ids), 1)),
+    min_size=1,
+    max_size=12,
+)
+
+
+@given(ROWS, st.sampled_from(Layout), st.integers(1, 4), st.integers(4, 40))
+def test_every_row_is_batched_once_whole_and_within_budget(rows, layout, parts, budget):
+    seen = []
+    for part in range(parts):
+        for run in by_budget(rows, deal(rows, layout, part, parts), layout, budget, most_rows=5):
+            batch = collate([rows[at] for at in run], layout, CPU)
+            unpacked = batch.ids.flatten()[batch.slots]
+            for line, at in enumerate(run):
+                assert tuple(unpacked[line][batch.present[line]].tolist()) == rows[at].ids[:-1]
+            assert len(run) <= 5
+            assert len(run) == 1 or batch.ids.numel() <= budget
+            seen += run
+    assert sorted(seen) == list(range(len(rows)))
+
+
+def test_non_finite_weights_are_an_error():
+    model, adapter = tiny.adapted()
+    adapter.weights[0] = torch.nan
+    with pytest.raises(NumericalError, match="non-finite NLL"):
+        row_nll(model, tiny.examples(2))
+
+
+def test_a_cpu_gets_bfloat16_only_if_it_has_the_instructions(monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("the GPU decides here")
+    for native, expected in ((False, torch.float32), (True, torch.bfloat16)):
+        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda native=native: native)
+        assert choose_dtype("auto") == expected
+
+
+def test_bfloat16_packs_and_stays_near_float32():
+    network = add_lora(tiny.network().bfloat16(), 2, 4, "all-linear", seed=0)
+    Adapter(network)
+    model, rows = prepare(network), tiny.examples(4)
+    assert model.packs_up_to > 0
+    expected = row_nll(tiny.adapted(fresh=True)[0], rows)
+    torch.testing.assert_close(row_nll(model, rows), expected, atol=0.05, rtol=0)

@@ -1,0 +1,85 @@
+"""Recipes, overrides, and the messages for mistakes in them."""
+
+from pathlib import Path
+from typing import get_args
+
+import pytest
+
+from llm_unlearn import InputError
+from llm_unlearn.methods.losses import METHODS
+from llm_unlearn.recipe.reading import load_recipe, shipped_recipes
+from llm_unlearn.recipe.settings import MethodName, ScoreName
+from llm_unlearn.stages.job import Job
+from llm_unlearn.stages.rank import SCORES
+
+
+def test_a_child_changes_only_what_it_names_and_paths_follow_their_file(tmp_path):
+    (tmp_path / "team").mkdir()
+    (tmp_path / "team" / "base.yaml").write_text(
+        "data: {forget: f.csv, retain: retain90}\nlora: {rank: 2, alpha: 3}\nmodel.name: a/b"
+    )
+    (tmp_path / "mine.yaml").write_text("extends: team/base.yaml\nlora: {rank: 5}")
+    overrides = ["lora.targets=[q_proj,v_proj]", "unlearn.lr=1e-4", "data.system_prompt=a=b c"]
+    recipe = load_recipe(tmp_path / "mine.yaml", overrides)
+    assert recipe.lora.model_dump() == {"rank": 5, "alpha": 3, "targets": ["q_proj", "v_proj"]}
+    assert recipe.data.forget == str(tmp_path / "team" / "f.csv")
+    assert (recipe.data.retain, recipe.model.name) == ("retain90", "a/b")
+    assert (recipe.unlearn.lr, recipe.data.system_prompt) == (1e-4, "a=b c")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("unlearn.epoch=3", r"Unknown key unlearn\.epoch\. Did you mean unlearn\.epochs\?"),
+        ("fintune.lr=3", r"Did you mean finetune\.lr\?"),
+        ("unlearn.per_method.npo.bta=3", r"Did you mean unlearn\.per_method\.npo\.beta\?"),
+        ("unlearn.lr=-1", "unlearn.lr: Input should be greater than 0"),
+        ("unlearn.lr=.nan", "unlearn.lr"),
+        ("unlearn.method=nop", "'npo'"),
+        ("seeds=[1,1]", "each value once"),
+        ("seed", "Write key=value"),
+        ("seeds=[1,", "not valid YAML"),
+    ],
+)
+def test_a_bad_override_names_the_key_and_the_fix(override, message):
+    with pytest.raises(InputError, match=message):
+        load_recipe(None, [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("extends: r.yaml", "extends itself"),
+        ("extends: quickstrat", r"Did you mean quickstart\?"),
+        ("seed: 1\nseed: 2", "duplicate key"),
+        ("- seed", "not a recipe"),
+    ],
+)
+def test_a_bad_file_is_refused(tmp_path, text, message):
+    (tmp_path / "r.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_recipe(tmp_path / "r.yaml")
+
+
+def test_settings_of_a_method_come_from_it_then_the_section_then_its_entry():
+    overrides = ["unlearn.delta=1", "unlearn.lr=3", "unlearn.per_method.npo.lr=4"]
+    job = Job(load_recipe(None, overrides), Path())
+    assert job.unlearning("simnpo").loss_settings == {"beta": 2.5, "delta": 1}
+    assert job.unlearning("npo").loss_settings == {"beta": 0.1}
+    assert (job.unlearning("graddiff").lr, job.unlearning("npo").lr) == (3, 4)
+
+
+def test_recipes_can_name_every_method_and_score():
+    assert set(get_args(MethodName)) == set(METHODS)
+    assert set(get_args(ScoreName)) == set(SCORES)
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_shipped_recipes_compare_the_three_methods(name):
+    assert load_recipe(name).run_methods == ["graddiff", "npo", "simnpo"]
+
+
+def test_quickstart_finds_its_data_from_anywhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    request = Job(load_recipe("quickstart"), tmp_path).request
+    assert (len(request.forget), len(request.retain)) == (16, 48)

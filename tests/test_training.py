@@ -1,0 +1,139 @@
+"""The losses by hand, and the loop against a plain one."""
+
+import math
+
+import pytest
+import tiny
+import torch
+
+from llm_unlearn.errors import NumericalError
+from llm_unlearn.methods import losses
+from llm_unlearn.methods.losses import METHODS, Answers
+from llm_unlearn.metrics.outcome import Outcome
+from llm_unlearn.model.adapter import add_lora
+from llm_unlearn.model.forward import row_nll
+from llm_unlearn.training.checkpoints import Checkpoint
+from llm_unlearn.training.loop import accumulate_gradient, train
+from llm_unlearn.training.objectives import Objective, Term, Unlearning, finetuning
+
+FORGET, RETAIN = tiny.examples(5, seed=1), tiny.examples(7, seed=2)
+
+ANSWERS = Answers(
+    nll=torch.tensor([1.0, 3.0]),
+    tokens=torch.tensor([10.0, 30.0]),
+    start_nll=torch.tensor([1.0, 2.0]),
+    mean_tokens=20.0,
+)
+
+
+def objective(model, method, lr=0.01):
+    plan = Unlearning(method, 2, lr, 2, 0.7, METHODS[method].defaults)
+    return plan.objective(FORGET, RETAIN, row_nll(model, FORGET), seed=0)
+
+
+def test_likelihood_weighs_tokens_alike():
+    assert losses.likelihood(ANSWERS).mean() == (10 + 90) / 40
+    assert losses.ascent(ANSWERS).mean() == -2.5
+
+
+def test_npo_by_hand():
+    expected = [20 * math.log(2), 20 * math.log(1 + math.exp(-3))]
+    assert losses.npo(ANSWERS, beta=0.1).tolist() == pytest.approx(expected)
+
+
+def test_simnpos_margin_is_in_nats_a_token():
+    assert losses.simnpo(ANSWERS, beta=2, delta=0.5)[0].item() == pytest.approx(0.3133, abs=1e-4)
+
+
+def test_npos_reference_is_the_trained_adapter_also_after_a_resume(tmp_path):
+    model, adapter = tiny.adapted()
+    plan = objective(model, "npo")
+    with adapter.restored():
+        unbroken = train(model, adapter, plan)
+    assert unbroken[0]["forget_loss"] == pytest.approx(13.8629, abs=1e-3)
+
+    with adapter.restored():  # stop inside the second epoch
+        stopped = Objective(plan.terms, plan.rates[:4])
+        train(model, adapter, stopped, checkpoint=Checkpoint(tmp_path / "state", 0))
+    resumed = train(model, adapter, plan, checkpoint=Checkpoint(tmp_path / "state", 0))
+    assert resumed == unbroken
+
+
+PLAIN = {
+    "graddiff": lambda s, t, s0: -s.sum() / t.sum(),
+    "npo": lambda s, t, s0: -20 * torch.sigmoid(0.1 * (s - s0)).log().mean(),
+    "simnpo": lambda s, t, s0: -0.8 * torch.sigmoid(2.5 * (s / t - 1.5)).log().mean(),
+}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_loop_equals_plain_peft_and_adamw(method):
+    model, adapter = tiny.adapted(dtype=torch.float64)
+    plain = add_lora(tiny.network(), 2, 4, "all-linear", seed=0).double().eval()
+    plain.load_state_dict(model.network.state_dict())
+    plan = objective(model, method)
+    train(model, adapter, plan)
+
+    def sums(rows):
+        logps = [tiny.plain_logp(plain, row) for row in rows]
+        return -torch.stack([p.sum() for p in logps]), torch.tensor([len(p) for p in logps])
+
+    start = sums(FORGET)[0].detach()
+    parameters = [p for p in plain.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, lr=0.01, weight_decay=0)
+    for forget, retain in zip(plan.terms[0].batches, plan.terms[1].batches, strict=True):
+        kept, kept_tokens = sums([RETAIN[row] for row in retain])
+        loss = 0.7 * PLAIN[method](*sums([FORGET[row] for row in forget]), start[forget])
+        optimizer.zero_grad()
+        (loss + kept.sum() / kept_tokens.sum()).backward()
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+    expected = torch.cat([p.detach().flatten() for p in parameters])
+    torch.testing.assert_close(adapter.weights, expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_adding_a_constant_to_the_logits_changes_no_loss(method):
+    model, adapter = tiny.adapted()
+    terms = objective(model, method).terms
+    expected = accumulate_gradient(model, adapter, terms, 0)
+    model.network.get_output_embeddings().register_forward_hook(lambda *call: call[2] + 5)
+    assert accumulate_gradient(model, adapter, terms, 0) == pytest.approx(expected, abs=1e-4)
+
+
+def test_micro_batches_and_checkpointing_leave_the_gradient_alone():
+    rows = [tiny.Example((1, *range(5, 5 + labels)), 1) for labels in (10, 100)]
+    gradients = []
+    for batch_tokens, recompute in ((1000, False), (1, False), (1000, True)):
+        model, adapter = tiny.adapted(recompute=recompute)
+        model.batch_tokens = batch_tokens
+        accumulate_gradient(model, adapter, [Term("train", rows, [[0, 1]])], 0)
+        gradients.append(adapter.gradient)
+    short, long = (tiny.plain_gradient(model.network, row) for row in rows)
+    for gradient in gradients:
+        torch.testing.assert_close(gradient, (10 * short + 100 * long) / 110, atol=1e-5, rtol=1e-4)
+
+
+def test_a_small_step_moves_an_adapter_on_a_bfloat16_model(tmp_path):
+    model, adapter = tiny.adapted(dtype=torch.bfloat16)
+    before = adapter.weights.clone()
+    plan = finetuning(FORGET, epochs=1, lr=1e-5, batch_size=5, seed=0)
+    train(model, adapter, plan, checkpoint=Checkpoint(tmp_path / "state", 0))
+    assert (adapter.weights - before).abs().median().item() == pytest.approx(1e-5, rel=0.01)
+    moments = torch.load(tmp_path / "state")["optimizer"]["state"][0]
+    assert adapter.weights.dtype == moments["exp_avg_sq"].dtype == torch.float32
+
+
+def test_a_non_finite_loss_is_an_error():
+    model, adapter = tiny.adapted()
+    with pytest.raises(NumericalError, match="diverged at step 1"):
+        train(model, adapter, objective(model, "graddiff", lr=1e30))
+
+
+@pytest.mark.parametrize(
+    ("forget", "retain", "fault"),
+    [(2.5, 0.5, ""), (0.2, 0.1, "FORGOT"), (20, 0.5, "DIVERGED"), (20, 5, "COLLAPSED")],
+)
+def test_outcomes(forget, retain, fault):
+    found = Outcome(0.1, forget, 0.1, retain, vocabulary=50_000).fault(0.2, 2.0)
+    assert (found or "").split(" ")[0].rstrip(":") == fault

@@ -1,0 +1,122 @@
+"""Real models and tokenizers, small enough to train in a second."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from llm_unlearn.data.tokens import Example
+from llm_unlearn.model.adapter import Adapter, add_lora
+from llm_unlearn.model.loading import prepare
+
+ROOT = Path(__file__).parents[1]
+QUICKSTART = ROOT / "data" / "quickstart"
+VOCABULARY = 640
+
+LLAMA3_TEMPLATE = (
+    "{{ bos_token }}{% set system = messages[0].content if messages[0].role == 'system' else '' %}"
+    "<|start_header_id|>system<|end_header_id|>\n\n"
+    "Today Date: {{ strftime_now('%d %b %Y') }}\n\n{{ system }}<|eot_id|>"
+    "{% for m in messages if m.role != 'system' %}"
+    "<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n{{ m.content | trim }}<|eot_id|>"
+    "{% endfor %}{% if add_generation_prompt %}"
+    "<|start_header_id|>assistant<|end_header_id|>{{ '\n\n' }}{% endif %}"
+)
+
+
+def records(split):
+    return [json.loads(line) for line in (QUICKSTART / f"{split}.json").read_text().splitlines()]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@cache
+def _bpe():
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<|eot_id|>", "<|bos|>", "<|start_header_id|>", "<|end_header_id|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    rows = records("retain_perturbed") + records("forget_perturbed")
+    roles = ["system\n\nuser\n\nassistant\n\nToday Date: 10 Apr 2025"] * 50
+    bpe.train_from_iterator([f"{r['question']} {r['answer']}" for r in rows] + roles, trainer)
+    return bpe.to_str()
+
+
+def tokenizer(template=LLAMA3_TEMPLATE):
+    """Its pad token is its end token, as in OpenUnlearning."""
+    return PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(_bpe()),
+        bos_token="<|bos|>",
+        eos_token="<|eot_id|>",
+        pad_token="<|eot_id|>",
+        chat_template=template,
+    )
+
+
+def network(kind="llama", seed=0, **changes):
+    shape = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "initializer_range": 0.2,
+        "bos_token_id": 1,
+        "eos_token_id": 0,
+        "pad_token_id": 0,
+    }
+    if kind not in ("gpt2", "bloom"):
+        shape |= {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **shape | changes)).eval()
+
+
+def save(folder, kind="llama", seed=0, **changes):
+    network(kind, seed, **changes).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def adapted(kind="llama", dtype=torch.float32, fresh=False, rank=2, recompute=False, **changes):
+    """A model with an adapter whose B is random, as after training, unless it is `fresh`."""
+    peft_model = add_lora(network(kind, **changes).to(dtype), rank, 2 * rank, "all-linear", seed=0)
+    adapter = Adapter(peft_model.double() if dtype == torch.float64 else peft_model)
+    for layer in [] if fresh else adapter.layers:
+        layer.b.normal_(std=0.05)
+    return prepare(peft_model, recompute=recompute), adapter
+
+
+def examples(count, seed=0, longest=14):
+    """Random rows of unequal length that share their first three tokens."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def one():
+        length = int(torch.randint(4, longest - 2, (), generator=generator))
+        ids = (1, 7, 9, *torch.randint(4, VOCABULARY, (length,), generator=generator).tolist())
+        return Example(ids, start=int(torch.randint(3, len(ids) - 1, (), generator=generator)))
+
+    return [one() for _ in range(count)]
+
+
+def plain_logp(model, example):
+    """The labels' log-probabilities by transformers alone: one row, no packing, every logit."""
+    ids = torch.tensor([example.ids], device=model.device)
+    logp = model(input_ids=ids).logits[0, :-1].double().log_softmax(-1)
+    return logp.gather(1, ids[0, 1:, None])[example.start - 1 :, 0]
+
+
+def plain_gradient(model, example):
+    """The gradient of a row's mean NLL by autograd, flat."""
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    parts = torch.autograd.grad(-plain_logp(model, example).mean(), parameters)
+    return torch.cat([part.flatten() for part in parts])
