@@ -98,7 +98,7 @@ def rank(
 
     with tempfile.TemporaryDirectory() as scratch:
         job = Job(settings, Path(out).parent if out else Path(processes.on_main(lambda: scratch)))
-        scores = Ranker(job, job.source).scores(settings.unlearn.method, [settings.seed])
+        scores = Ranker(job, job.source).scores(settings.unlearn.method)
         return _written(ranking(job, scores), out)
 
 
@@ -147,7 +147,7 @@ def measure(
 
     job = Job(settings, Path())
     rows, subject = job.rows(str(data)), Subject(settings, job.source)
-    return _written(stage.measure(subject, rows, subject.frozen), out)
+    return _written(stage.measure(subject, rows), out)
 
 
 def correlate(

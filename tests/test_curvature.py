@@ -51,13 +51,12 @@ def damped_inverse(matrix, damping):
     return torch.linalg.inv(matrix + damping * matrix.diagonal().mean() * identity)
 
 
-def dense_inverse(kind, plain):
+def dense_blocks(kind, plain):
     if kind == "lowrank":
         rows = torch.stack([tiny.plain_gradient(plain, row) for row in RETAIN])
-        return damped_inverse(rows.T @ rows / len(rows), 0.1)
+        return [rows.T @ rows / len(rows)]
     halves = [m for n, m in plain.named_modules() if n.endswith(("A.default", "B.default"))]
-    blocks = [damped_inverse(torch.kron(g, x), 0.1) for g, x in dense_factors(plain, halves)]
-    return torch.block_diag(*blocks)
+    return [torch.kron(g, x) for g, x in dense_factors(plain, halves)]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +68,8 @@ def test_leverage_equals_the_dense_calculation(kind, shape):
     forget, retain = (
         torch.stack([tiny.plain_gradient(plain, row) for row in rows]) for rows in (FORGET, RETAIN)
     )
-    solved = dense_inverse(kind, plain) @ forget.T
+    inverses = [damped_inverse(block, 0.1) for block in dense_blocks(kind, plain)]
+    solved = torch.block_diag(*inverses) @ forget.T
     expected = torch.cat([(forget @ solved).diagonal(), (retain @ solved).norm(dim=1)])
 
     curvature = fitted(kind, model, adapter, rank=FULL if kind == "lowrank" else 128)
@@ -80,19 +80,14 @@ def test_leverage_equals_the_dense_calculation(kind, shape):
     torch.testing.assert_close(scores["grad_norm"], norms, rtol=1e-5, atol=0)
 
 
-def test_kfacs_pull_is_the_gradient_of_the_dense_quadratic():
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_filter_equals_the_dense_one(kind):
     model, adapter = tiny.adapted(dtype=torch.float64)
-    plain, curvature = plain_copy(model), fitted("kfac", model, adapter)
-    factors = dense_factors(plain, [plain.get_submodule(layer.name) for layer in adapter.layers])
-    now = (adapter.weights + 0.1 * torch.randn_like(adapter.weights)).requires_grad_()
-    total = 0
-    for layer, (g, x) in zip(adapter.layers, factors, strict=True):
-        a, b = now[layer.a_span].view_as(layer.a), now[layer.b_span].view_as(layer.b)
-        change = (layer.scale * (b @ a - layer.b @ layer.a)).flatten()
-        total += change @ torch.kron(g, x) @ change / 2
-    (expected,) = torch.autograd.grad(total, now)
-    found = curvature.pull(adapter.weights, now.detach())
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5 * expected.abs().max().item())
+    blocks = dense_blocks(kind, plain_copy(model))
+    dense = torch.block_diag(*(10 * b.diagonal().mean() * damped_inverse(b, 10) for b in blocks))
+    vectors = torch.randn(2, len(dense), dtype=torch.float64)
+    found = fitted(kind, model, adapter).filter(vectors, 10)
+    torch.testing.assert_close(found, vectors @ dense, rtol=0, atol=1e-5)
 
 
 def test_kfac_scores_equal_kronfluences(tmp_path):

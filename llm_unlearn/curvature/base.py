@@ -15,5 +15,8 @@ class Curvature(Protocol):
         A's is while B = 0, gives zero.
         """
 
-    def pull(self, start: Tensor, now: Tensor) -> Tensor:
-        """The gradient at `now` of the retain loss's quadratic model around `start`."""
+    def filter(self, vectors: Tensor, damping: float) -> Tensor:
+        """λ (H + λ)⁻¹ applied to each: flat directions pass, and stiff ones shrink.
+
+        A block that is zero lets everything pass.
+        """

@@ -2,8 +2,7 @@
 
 The factors describe each layer's whole weight matrix W: H_W = G ⊗ X, with X the second moment of
 its inputs and G that of its output gradients. As ΔW = scale · (ΔB A + B ΔA), the blocks of A and
-B follow: (scale² BᵀG B) ⊗ X and G ⊗ (scale² A X Aᵀ). So the stored factors do not depend on a
-fresh adapter's random A, and they still constrain A once B has grown from zero.
+B follow: (scale² BᵀG B) ⊗ X and G ⊗ (scale² A X Aᵀ). Layers that read the same input share X.
 """
 
 from dataclasses import dataclass
@@ -35,12 +34,11 @@ class Block:
     def b_inputs(self) -> Spectrum:
         return Spectrum.of(self.scale**2 * self.inputs.times(self.a) @ self.a.T)
 
-    def split(self, flat: Tensor) -> tuple[Tensor, Tensor]:
-        """Views of (..., weights) as A (..., rank, in) and Bᵀ (..., rank, out)."""
-        return (
-            flat[..., self.a_span].unflatten(-1, self.a.shape),
-            flat[..., self.b_span].unflatten(-1, self.b.shape).mT,
-        )
+    def halves(self, flat: Tensor) -> list[tuple[Tensor, Spectrum, Spectrum]]:
+        """Views of A and Bᵀ in (n, weights), each (n, rank, size), with their two factors."""
+        a = flat[:, self.a_span].unflatten(1, self.a.shape)
+        b = flat[:, self.b_span].unflatten(1, self.b.shape).mT
+        return [(a, self.a_outputs, self.inputs), (b, self.b_inputs, self.outputs)]
 
 
 @dataclass(frozen=True)
@@ -48,31 +46,18 @@ class KFAC:
     blocks: list[Block]
 
     def solve(self, vectors: Tensor, damping: float) -> Tensor:
-        result = torch.zeros_like(vectors)
+        result = self.filter(vectors, damping)
         for block in self.blocks:
-            (a, b), (a_out, b_out) = block.split(vectors), block.split(result)
-            a_out.copy_(_kronecker_solve(a, block.a_outputs, block.inputs, damping))
-            b_out.copy_(_kronecker_solve(b, block.b_inputs, block.outputs, damping))
+            for part, small, large in block.halves(result):
+                shift = damping * small.mean * large.mean
+                part *= torch.where(shift > 0, 1 / shift, 0)
         return result
 
-    def pull(self, start: Tensor, now: Tensor) -> Tensor:
-        """The gradient of ½ tr(ΔWᵀ G ΔW X) in A and B, without forming ΔW."""
-        result = torch.zeros_like(now)
+    def filter(self, vectors: Tensor, damping: float) -> Tensor:
+        result = vectors.clone()
         for block in self.blocks:
-            (a0, b0), (a, b) = block.split(start), block.split(now)
-            left, right = torch.cat([b - b0, b0]), torch.cat([a, a - a0])  # ΔW ∝ leftᵀ right
-            g_left, x_right = block.outputs.times(left), block.inputs.times(right)
-            a_out, b_out = block.split(result)
-            a_out.copy_(block.scale**2 * (b @ g_left.T) @ x_right)
-            b_out.copy_(block.scale**2 * (a @ x_right.T) @ g_left)
+            for part, small, large in block.halves(result):
+                # In the small factor's eigenbasis, each line sees a multiple of the large one.
+                gain = torch.where(small.mean > 0, small.values / small.mean, 0)[:, None]
+                part.copy_(small.basis @ large.filter(small.basis.T @ part, damping, gain))
         return result
-
-
-def _kronecker_solve(matrices: Tensor, small: Spectrum, large: Spectrum, damping: float) -> Tensor:
-    """(small ⊗ large + λ)⁻¹ on (n, rank, size) `matrices`."""
-    shift = damping * small.mean * large.mean
-    if shift == 0:
-        return torch.zeros_like(matrices)
-    values = small.values[:, None]
-    leading, others = 1 / (values * large.values + shift), 1 / (values * large.rest + shift)
-    return small.basis @ large.rescale(small.basis.T @ matrices, leading, others)

@@ -14,10 +14,8 @@ class LowRank:
     fisher: Spectrum
 
     def solve(self, vectors: Tensor, damping: float) -> Tensor:
-        fisher, shift = self.fisher, damping * self.fisher.mean
-        if shift == 0:
-            return vectors * 0
-        return fisher.rescale(vectors, 1 / (fisher.values + shift), 1 / (fisher.rest + shift))
+        shift = damping * self.fisher.mean
+        return self.filter(vectors, damping) / shift if shift > 0 else vectors * 0
 
-    def pull(self, start: Tensor, now: Tensor) -> Tensor:
-        return self.fisher.times(now - start)
+    def filter(self, vectors: Tensor, damping: float) -> Tensor:
+        return self.fisher.filter(vectors, damping, vectors.new_ones(()))

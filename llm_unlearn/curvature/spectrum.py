@@ -35,9 +35,15 @@ class Spectrum:
 
     def times(self, vectors: Tensor) -> Tensor:
         """`vectors` (..., size) times the matrix."""
-        return self.rescale(vectors, self.values, self.rest)
+        return self._rescale(vectors, self.values, self.rest)
 
-    def rescale(self, vectors: Tensor, leading: Tensor, others: Tensor) -> Tensor:
+    def filter(self, vectors: Tensor, damping: float, gain: Tensor) -> Tensor:
+        """`vectors` times λ (gain · M + λ)⁻¹, for λ = damping · mean. `gain` is (..., 1)."""
+        shift = (damping * self.mean).clamp(min=torch.finfo(vectors.dtype).tiny)
+        leading, others = (shift / (gain * part + shift) for part in (self.values, self.rest))
+        return self._rescale(vectors, leading, others)
+
+    def _rescale(self, vectors: Tensor, leading: Tensor, others: Tensor) -> Tensor:
         """Scale the parts of `vectors` along the basis by `leading`, and the rest by `others`."""
         return ((vectors @ self.basis) * (leading - others)) @ self.basis.T + others * vectors
 

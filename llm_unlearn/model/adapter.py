@@ -109,6 +109,12 @@ class Adapter:
         finally:
             self.weights.copy_(start)
 
+    @contextmanager
+    def displaced(self, displacement: Tensor) -> Iterator[None]:
+        with self.restored():
+            self.weights += displacement
+            yield
+
 
 def _is_plain_lora(module: Any) -> bool:
     return (

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -103,14 +104,42 @@ def my_batches(
             bar.update(len(rows))
 
 
+@dataclass(frozen=True)
+class TokenScores:
+    """What is kept of a pass over many rows.
+
+    Attributes:
+        logp: (labels,) the log-probability of each scored token, row after row.
+        tokens: (rows,) how many each row has.
+    """
+
+    logp: Tensor
+    tokens: Tensor
+
+    def row_means(self, per_label: Tensor) -> Tensor:
+        return torch.segment_reduce(per_label.double(), "mean", lengths=self.tokens)
+
+    @property
+    def nll(self) -> Tensor:
+        return -self.row_means(self.logp)
+
+
 @torch.no_grad()
-def row_nll(model: Model, examples: Sequence[Example], label: str = "") -> Tensor:
-    """(rows,) each example's mean NLL, on every process."""
-    nll = torch.zeros(len(examples), dtype=torch.float64, device=model.device)
+def score_tokens(model: Model, examples: Sequence[Example], label: str = "") -> TokenScores:
+    """The scores of all `examples`, on every process's CPU."""
+    tokens = [len(example.labels) for example in examples]
+    starts = [0, *accumulate(tokens)]
+    logp = torch.zeros(starts[-1], dtype=torch.float64, device=model.device)
     for rows, batch in my_batches(model, examples, label):
-        nll[rows] = predict(model, batch).nll.double()
-    if not processes.add_up(nll).isfinite().all():
+        places = [at for row in rows for at in range(starts[row], starts[row + 1])]
+        logp[places] = predict(model, batch).logp.double()
+    if not processes.add_up(logp).isfinite().all():
         raise NumericalError(
             "The model gave a non-finite NLL. Check its weights, or set model.dtype=float32."
         )
-    return nll
+    return TokenScores(logp.cpu(), torch.tensor(tokens))
+
+
+def row_nll(model: Model, examples: Sequence[Example], label: str = "") -> Tensor:
+    """(rows,) each example's mean NLL."""
+    return score_tokens(model, examples, label).nll

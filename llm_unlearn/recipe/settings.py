@@ -149,7 +149,7 @@ class CurvatureSettings(Section):
 
 
 class RankSettings(Section):
-    scores: Annotated[list[ScoreName], Distinct, Field(min_length=1)] = ["leverage", "loss"]
+    scores: Annotated[list[ScoreName], Distinct, Field(min_length=1)] = ["forecast", "loss"]
     """The scores to compute. The first is `risk`."""
     explain: NonNegativeInt = 10
     """For this many of the most at-risk retain rows, name the forget rows most responsible."""

@@ -77,8 +77,8 @@ class Run:
 
     @cached_property
     def scores(self) -> dict[MethodName, pd.DataFrame]:
-        ranker, recipe = Ranker(self.job, self.original), self.recipe
-        return {method: ranker.scores(method, recipe.run_seeds) for method in recipe.run_methods}
+        ranker = Ranker(self.job, self.original)
+        return {method: ranker.scores(method) for method in self.recipe.run_methods}
 
     @cached_property
     def shifts(self) -> pd.DataFrame:

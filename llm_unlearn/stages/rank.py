@@ -1,31 +1,35 @@
 """Ranking rows by their risk, before anything is unlearned."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
 import pandas as pd
-import torch
 from torch import Tensor
 
 from llm_unlearn.curvature.base import Curvature
 from llm_unlearn.data.rows import rows_digest
 from llm_unlearn.data.tables import read_table, write_table
 from llm_unlearn.model.adapter import Adapter
-from llm_unlearn.model.forward import Model
+from llm_unlearn.model.forward import Model, TokenScores
 from llm_unlearn.model.source import Source
 from llm_unlearn.recipe.settings import MethodName
 from llm_unlearn.runtime import processes
+from llm_unlearn.runtime.files import digest
+from llm_unlearn.scores import forecast
+from llm_unlearn.scores.blame import responsibility
 from llm_unlearn.scores.leverage import influence_scores
 from llm_unlearn.stages.curvature import curvature_inputs, require_room, stored_curvature
 from llm_unlearn.stages.job import Job
-from llm_unlearn.stages.measure import stored_nll
+from llm_unlearn.stages.measure import row_keys, stored_scores
 from llm_unlearn.stages.steps import Workspace
 from llm_unlearn.stages.subject import Subject
+from llm_unlearn.training.objectives import Objective
 
 STAGE = "rank"
 
-Columns = dict[str, Any]
+Columns = dict[str, Any]  # each with a value for the forget rows and then the retain rows
 
 
 class Ranker:
@@ -37,60 +41,90 @@ class Ranker:
         self.forget = self.subject.examples(self.request.forget)
         self.retain = self.subject.examples(self.request.retain)
 
-    def scores(self, method: MethodName, seeds: Sequence[int]) -> pd.DataFrame:
-        """`split`, `id` and a column for each of `rank.scores`; forget rows first."""
-        splits = self.request.splits.items()
-        keys = [(split, row.id) for split, rows in splits for row in rows]
-        table = pd.DataFrame(keys, columns=["split", "id"])
+    def scores(self, method: MethodName) -> pd.DataFrame:
+        """`split`, `id` and a column for each of `rank.scores`."""
+        table = row_keys(self.job)
         for name in self.job.recipe.rank.scores:
-            table = table.assign(**SCORES[name](self, method, seeds))
-        return table
+            table = table.assign(**SCORES[name](self, method))
+        return table[sorted(table, key=lambda name: name == "blame")]
 
     @cached_property
     def loaded(self) -> tuple[Model, Adapter]:
         require_room(self.subject)
-        return self.subject.trainable(self.job.recipe.seed)
+        model, adapter = self.subject.trainable(self.job.recipe.seed)
+        adapter.require_plain_lora()
+        return model, adapter
 
     @cached_property
     def curvature(self) -> Curvature:
         return stored_curvature(self.job, self.subject, *self.loaded, self.request.retain, STAGE)
 
     @cached_property
-    def before(self) -> Tensor:
-        table = stored_nll(self.job, self.subject, self.request, STAGE, lambda: self.loaded[0])
-        return torch.tensor(table["nll"].to_numpy(float), device=processes.device())
+    def before(self) -> TokenScores:
+        return stored_scores(self.job, self.subject, STAGE, lambda: self.loaded[0])
 
-    def stored(
-        self, name: str, settings: dict[str, Any], compute: Callable[[], Columns]
-    ) -> Columns:
-        def build(work: Workspace) -> None:
-            table = pd.DataFrame(compute())
-            processes.on_main(lambda: write_table(table.reset_index(), work.out / "scores.csv"))
+    def forecast(self, method: MethodName) -> Columns:
+        def compute() -> Columns:
+            curvature, objective = self.curvature, self._objective(method)
+            displacement = forecast.expected_displacement(*self.loaded, curvature, objective)
+            risk = forecast.forecast(*self.loaded, objective, displacement, self.before)
+            return {"forecast": risk.tolist(), "blame": self._blame(risk, displacement)}
 
-        inputs = {
-            "curvature": curvature_inputs(self.subject, self.request.retain),
-            **{split: rows_digest(rows) for split, rows in self.request.splits.items()},
-            **settings,
-        }
-        table = read_table(self.job.stored(STAGE, name, inputs, build) / "scores.csv")
-        return dict(table.drop(columns="index").items())
+        settings = self.job.recipe.rank.model_dump(include={"explain", "blame"})
+        return self._stored("forecast", self._method_inputs(method) | settings, compute)
+
+    def pilot(self, method: MethodName) -> Columns:
+        def compute() -> Columns:
+            shifts = forecast.pilot(*self.loaded, self._objective(method), self.before)
+            return {"pilot": shifts.tolist()}
+
+        return self._stored("pilot", self._method_inputs(method), compute)
 
     def influence(self) -> Columns:
         damping = self.job.recipe.curvature.damping
 
         def compute() -> Columns:
-            found = influence_scores(
-                *self.loaded, self.curvature, damping, self.forget, self.retain
-            )
+            rows = self.forget, self.retain
+            found = influence_scores(*self.loaded, self.curvature, damping, *rows)
             return {name: values.tolist() for name, values in found.items()}
 
-        return self.stored("influence", {"damping": damping}, compute)
+        return self._stored("influence", {"damping": damping}, compute)
+
+    def _objective(self, method: MethodName) -> Objective:
+        start, seed = self.before.nll[: len(self.forget)], self.job.recipe.seed
+        return self.job.unlearning(method).objective(self.forget, self.retain, start, seed)
+
+    def _method_inputs(self, method: MethodName) -> dict[str, Any]:
+        return asdict(self.job.unlearning(method)) | {"seed": self.job.recipe.seed}
+
+    def _blame(self, risk: Tensor, displacement: Tensor) -> list[str]:
+        """For the retain rows most at risk, the ids of the forget rows most responsible."""
+        settings, cut = self.job.recipe.rank, len(self.forget)
+        top = risk[cut:].argsort(descending=True, stable=True)[: settings.explain].tolist()
+        at_risk = [self.retain[row] for row in top]
+        products = responsibility(*self.loaded, self.curvature, displacement, at_risk, self.forget)
+        cells = [""] * len(risk)
+        for row, order in zip(top, products.argsort(descending=True).tolist(), strict=True):
+            cells[cut + row] = "; ".join(self.request.forget[f].id for f in order[: settings.blame])
+        return cells
+
+    def _stored(self, name: str, inputs: dict[str, Any], compute: Callable[[], Columns]) -> Columns:
+        def build(work: Workspace) -> None:
+            table = row_keys(self.job).assign(**compute())
+            processes.on_main(lambda: write_table(table, work.out / "scores.csv"))
+
+        common = {split: rows_digest(rows) for split, rows in self.request.splits.items()}
+        common["curvature"] = digest(curvature_inputs(self.subject, self.request.retain))
+        table = read_table(self.job.stored(STAGE, name, common | inputs, build) / "scores.csv")
+        return dict(table.drop(columns=["split", "id"]).items())
 
 
-SCORES: dict[str, Callable[[Ranker, MethodName, Sequence[int]], Columns]] = {
-    "leverage": lambda ranker, *_: {"leverage": ranker.influence()["leverage"]},
-    "grad_norm": lambda ranker, *_: {"grad_norm": ranker.influence()["grad_norm"]},
-    "loss": lambda ranker, *_: {"loss": ranker.before.tolist()},
+SCORES: dict[str, Callable[[Ranker, MethodName], Columns]] = {
+    "forecast": Ranker.forecast,
+    "pilot": Ranker.pilot,
+    "leverage": lambda ranker, _: {"leverage": ranker.influence()["leverage"]},
+    "grad_norm": lambda ranker, _: {"grad_norm": ranker.influence()["grad_norm"]},
+    "loss": lambda ranker, _: {"loss": ranker.before.nll.tolist()},
 }
 
 

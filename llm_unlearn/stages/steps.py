@@ -60,7 +60,7 @@ class Steps:
             if manifest:
                 log.info("%s: %s is up to date", stage, folder.name)
             elif self.allowed is not None and stage not in self.allowed:
-                raise InputError(f"{folder} is missing or stale. Add {stage} to --stages.")
+                raise InputError(f"{folder} {_why_not(folder, inputs)}. Add {stage} to --stages.")
             else:
                 header = {"stage": stage, "fingerprint": fingerprint, "inputs": inputs}
                 manifest = _build(folder, header, build)
@@ -110,7 +110,7 @@ def locked(path: Path) -> Iterator[None]:
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(path.with_name(f".{path.name}.lock"), fallback_to_soft=False)
         try:
-            held.enter_context(lock.acquire(blocking=False))
+            held.enter_context(lock.acquire(timeout=3))
         except Timeout:
             log.info("Waiting for another job that is writing %s", path)
             held.enter_context(lock.acquire())
@@ -137,6 +137,14 @@ def _current(folder: Path, fingerprint: str) -> dict[str, Any]:
         for name, recorded in manifest["files"].items()
     )
     return manifest if intact else {}
+
+
+def _why_not(folder: Path, inputs: dict[str, Any]) -> str:
+    if not (before := read_manifest(folder).get("inputs")):
+        return "is missing"
+    old, new = ({**given, **given.get("model", {})} for given in (before, inputs))
+    changed = [key for key in new if digest(new[key]) != digest(old.get(key))]
+    return f"was made with another {', '.join(changed)}" if changed else "is stale"
 
 
 def _require_replaceable(folder: Path) -> None:

@@ -1,6 +1,5 @@
 """The one training loop: AdamW without weight decay, gradients clipped at norm 1."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from statistics import fmean
 
@@ -27,16 +26,13 @@ def train(
     objective: Objective,
     label: str = "",
     checkpoint: Checkpoint | None = None,
-    extra_gradient: Callable[[], Tensor] | None = None,
 ) -> History:
-    """Train the adapter in place. Returns each step's losses and NLLs, taken before its update.
-
-    Args:
-        extra_gradient: The gradient of a further term that needs no rows.
-    """
+    """Train the adapter in place. Returns each step's losses and NLLs, before its update."""
     weights = adapter.weights
     weights.grad = adapter.gradient
-    optimizer = torch.optim.AdamW([weights], weight_decay=0.0, fused=True)
+    optimizer = torch.optim.AdamW(
+        [weights], betas=(objective.momentum, 0.999), weight_decay=0.0, fused=True
+    )
     history: History = []
     if checkpoint and (state := checkpoint.load()):
         weights.copy_(state["weights"])
@@ -51,8 +47,6 @@ def train(
     ):
         for step in range(len(history), steps):
             figures = accumulate_gradient(model, adapter, objective.terms, step)
-            if extra_gradient:
-                adapter.gradient += extra_gradient()
             norm = torch.nn.utils.clip_grad_norm_(weights, MAX_GRADIENT_NORM)
             figures = {"step": step, **figures, "gradient_norm": norm.item()}
             _require_finite(figures, label)

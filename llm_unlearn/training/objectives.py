@@ -30,10 +30,11 @@ class Term:
 
 @dataclass(frozen=True)
 class Objective:
-    """The terms, and the learning rate of each step."""
+    """The terms, the learning rate of each step, and Adam's β₁."""
 
     terms: list[Term]
     rates: list[float]
+    momentum: float = 0.9
 
 
 def finetuning(

@@ -14,4 +14,4 @@ finetune:
 curvature:
   rows: 512
 rank:
-  scores: [leverage, grad_norm, loss]
+  scores: [forecast, pilot, leverage, grad_norm, loss]

@@ -3,4 +3,4 @@ model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 methods: [graddiff, npo, simnpo]
 rank:
-  scores: [leverage, grad_norm, loss]
+  scores: [forecast, pilot, leverage, grad_norm, loss]

@@ -1,0 +1,156 @@
+"""The forecast's parts by hand, and the whole against real unlearning."""
+
+import math
+
+import pytest
+import tiny
+import torch
+from scipy.stats import spearmanr
+
+import llm_unlearn
+from llm_unlearn import InputError
+from llm_unlearn.data.tables import read_table
+from llm_unlearn.data.tokens import Example
+from llm_unlearn.methods.losses import METHODS
+from llm_unlearn.model.adapter import Shape
+from llm_unlearn.model.forward import TokenScores
+from llm_unlearn.scores import forecast
+from llm_unlearn.scores.blame import responsibility
+from llm_unlearn.scores.fitting import KINDS
+from llm_unlearn.training.objectives import Unlearning
+
+FORGET, RETAIN = tiny.examples(5, seed=1), tiny.examples(7, seed=2)
+FORGETS = ["unlearn.lr=0.002", "unlearn.epochs=4", "unlearn.batch_size=3"]
+
+
+def objective(method="npo", epochs=4, weight=1.0):
+    plan = Unlearning(method, epochs, 0.01, 2, weight, METHODS[method].defaults)
+    return plan.objective(FORGET, RETAIN, torch.zeros(5), seed=0)
+
+
+def scores(*rows):
+    logp = torch.tensor([p for row in rows for p in row], dtype=torch.float64).log()
+    return TokenScores(logp, torch.tensor([len(row) for row in rows]))
+
+
+def rank(world, *overrides, **arguments):
+    arguments = {"adapter": world.adapter, "forget": world.forget, **arguments}
+    settings = [*world.overrides, *FORGETS, *overrides]
+    return llm_unlearn.rank(world.model, retain=world.retain, overrides=settings, **arguments)
+
+
+def test_the_rehearsal_takes_half_the_steps_at_twice_the_rate_but_sees_every_row():
+    short = forecast.shortened(objective())
+    assert [term.name for term in short.terms] == ["forget"]
+    assert (short.rates, short.momentum) == ([0.02] * 6, pytest.approx(0.81))
+    assert forecast.shortened(objective(epochs=1)).rates == [0.01] * 3
+
+
+def test_read_out_by_hand():
+    """The odds of the retain tokens fall from 9 to 1/9: all of that, half and none survive."""
+    before, after = scores([0.8], [0.9, 0.9, 0.9]), scores([0.2], [0.1, 0.1, 0.1])
+    risk = forecast.read_out(before, after, torch.tensor([1, 0.5, 0]))
+    assert risk.tolist() == pytest.approx([math.log(4), (math.log(9) + math.log(1.8) + 0) / 3])
+
+
+@pytest.mark.parametrize(
+    ("method", "expected"),
+    [("graddiff", 3), ("npo", 3 * 4), ("simnpo", 3 * 2 / (1 + math.exp(-2.5 * 1.5)))],
+)
+def test_dominance_is_the_forget_losss_first_slope(method, expected):
+    certain = scores(*[[1.0] * 4] * 5)
+    term = objective(method, weight=3).terms[0]
+    assert forecast.dominance(term, certain) == pytest.approx(expected)
+
+
+def test_blame_equals_a_finite_difference():
+    model, adapter = tiny.adapted(dtype=torch.float64)
+    curvature = KINDS["kfac"].bind(model, adapter, KINDS["kfac"].fit(model, adapter, RETAIN, 64))
+    moved = 0.01 * torch.randn_like(adapter.weights)
+    found = responsibility(model, adapter, curvature, moved, RETAIN[:2], FORGET)
+
+    adapter.weights += moved
+    step = curvature.filter(tiny.plain_gradient(model.network, FORGET[3])[None], 10)[0]
+    answer = Example(RETAIN[1].ids[:-1], RETAIN[1].start)
+
+    def nll(size):
+        with adapter.displaced(size * step):
+            return -tiny.plain_logp(model.network, answer).mean().item()
+
+    assert found[1, 3].item() == pytest.approx((nll(1e-4) - nll(-1e-4)) / 2e-4, rel=0.02)
+
+
+@pytest.mark.parametrize("trained", [True, False], ids=["trained adapter", "plain checkpoint"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_risk_foretells_a_real_unlearning(world, tmp_path, kind, trained):
+    adapter, settings = world.adapter if trained else None, [*world.overrides, *FORGETS]
+    table = rank(world, f"curvature.kind={kind}", adapter=adapter).set_index(["split", "id"])
+    out = tmp_path / "out"
+    llm_unlearn.unlearn(
+        world.model, world.forget, world.retain, out=out, adapter=adapter, overrides=settings
+    )
+    unlearned = (world.model, out) if trained else (out, None)
+    before, after = (
+        llm_unlearn.measure(model, world.everything, adapter=on_top, overrides=settings)["nll"]
+        for model, on_top in ((world.model, adapter), unlearned)
+    )
+    keys = [("retain", str(n)) for n in range(13)] + [("forget", str(n)) for n in range(5)]
+    risk, shift = table["risk"][keys].to_numpy(), (after - before).to_numpy()
+    assert spearmanr(risk, shift).statistic > 0.7
+    assert risk[13:].mean() == pytest.approx(shift[13:].mean(), rel=0.6)
+
+
+def test_risk_follows_the_method_and_its_settings(world):
+    def forget_risk(*overrides, **arguments):
+        table = rank(world, "rank.explain=0", *overrides, **arguments)
+        return table.query("split == 'forget'")["risk"].mean()
+
+    usual = forget_risk()
+    assert forget_risk("unlearn.lr=0.0002") < usual / 3
+    assert forget_risk("unlearn.forget_weight=0") == pytest.approx(0, abs=1e-5)
+    assert forget_risk(method="simnpo") != pytest.approx(usual)
+
+
+def test_the_ranking_names_forget_rows_by_id_and_leaves_the_model_alone(world, tmp_path):
+    files = {path: path.read_bytes() for path in world.adapter.iterdir()}
+    rank(world, "rank.explain=4", "rank.blame=2", out=tmp_path / "ranking.csv")
+    table = read_table(tmp_path / "ranking.csv")
+    assert list(table) == ["id", "split", "rank", "risk", "loss", "blame", "question", "answer"]
+    retain, forget = table[:13], table[13:]
+    assert retain["rank"].tolist() == list(range(1, 14))
+    assert retain["risk"].is_monotonic_decreasing
+    assert retain["blame"].str.fullmatch("[0-4]; [0-4]").tolist() == [True] * 4 + [False] * 9
+    assert retain["answer"].str.len().min() > 0
+    assert set(forget["question"]) | set(forget["answer"]) == {""}
+    assert files == {path: path.read_bytes() for path in world.adapter.iterdir()}
+    shown = rank(world, "data.show_forget_text=true", out=tmp_path / "ranking.csv")
+    assert tiny.records("forget_perturbed")[0]["answer"] in set(shown["answer"])
+
+
+def test_curvature_is_stored_once_for_all_methods_and_requests(world, tmp_path):
+    other = tiny.write_jsonl(tmp_path / "other.jsonl", tiny.records("forget_perturbed")[8:12])
+    store = f"curvature.dir={tmp_path / 'store'}"
+    rank(world, store)
+    (factors,) = (tmp_path / "store").glob("curvature-*/factors.safetensors")
+    written = factors.stat().st_mtime_ns
+    reused = rank(world, store, method="graddiff", forget=other)
+    assert list((tmp_path / "store").glob("curvature-*")) == [factors.parent]
+    assert factors.stat().st_mtime_ns == written
+    assert reused.equals(rank(world, method="graddiff", forget=other))
+    rank(world, store, adapter=None)
+    assert len(list((tmp_path / "store").glob("curvature-*"))) == 2
+
+
+def test_kfac_of_an_8b_llama_takes_under_three_gigabytes():
+    sizes = [(4096, 4096), (4096, 1024), (4096, 1024), (4096, 4096), *[(4096, 14336)] * 3]
+    shapes = [Shape(inputs, outputs, 16) for inputs, outputs in sizes] * 32
+    assert 2.5e9 < 4 * KINDS["kfac"].numbers(shapes, KINDS["kfac"].rank) < 3e9
+
+
+def test_a_curvature_that_cannot_fit_is_refused_before_any_weight_is_read(world, tmp_path):
+    model = tiny.save(tmp_path / "giant")
+    config = tiny.AutoConfig.from_pretrained(model)
+    config.update({"hidden_size": 2**17, "intermediate_size": 64})  # the weights no longer match
+    config.save_pretrained(model)
+    with pytest.raises(InputError, match=r"needs \d{4}\.\d GB .* Lower curvature\.rank"):
+        llm_unlearn.rank(model, world.forget, world.retain, overrides=["curvature.rank=200000"])

@@ -1,0 +1,61 @@
+"""A GPU gives the CPU's numbers. These tests need no download and no `datasets`."""
+
+import pandas as pd
+import pytest
+import tiny
+import torch
+from launch import assert_same_weights, finish, start
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from llm_unlearn.data.tables import read_table
+from llm_unlearn.model.adapter import Adapter, add_lora
+from llm_unlearn.model.forward import row_nll
+from llm_unlearn.model.loading import prepare
+from llm_unlearn.scores.fitting import KINDS
+from llm_unlearn.training.loop import train
+from llm_unlearn.training.objectives import finetuning
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+LLAMA_1B = {
+    "vocab_size": 128_256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+}
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_a_run_on_gpus_equals_one_on_the_cpu(recipe, tmp_path, gpus):
+    if torch.cuda.device_count() < gpus:
+        pytest.skip(f"needs {gpus} GPUs")
+    settings = ["rank.scores=[forecast,leverage]", "finetune.lr=0.002", "unlearn.lr=0.002"]
+    for out, count in (("cpu", 1), ("gpu", gpus)):
+        arguments = ["-m", "llm_unlearn", "run", recipe, "--out", tmp_path / out, *settings]
+        finish(start(count, *arguments, on_gpu=out == "gpu"))
+    assert '"device": "cuda"' in (tmp_path / "gpu" / "manifest.json").read_text()
+    assert_same_weights(tmp_path / "cpu" / "original", tmp_path / "gpu" / "original", 1e-4)
+    for name in ("scores.csv", "shifts.csv"):
+        tables = [read_table(tmp_path / out / name) for out in ("cpu", "gpu")]
+        pd.testing.assert_frame_equal(*tables, rtol=1e-2, atol=1e-3)
+
+
+def test_a_1b_llama_in_bfloat16_packs_trains_and_gives_curvature():
+    with torch.device("cuda"):
+        network = AutoModelForCausalLM.from_config(LlamaConfig(**LLAMA_1B), dtype=torch.bfloat16)
+    network = add_lora(network, 16, 32, "all-linear", seed=0)
+    adapter, model = Adapter(network), prepare(network, recompute=True)
+    rows = tiny.examples(32, longest=200)
+    assert model.packs_up_to > 200
+    before = row_nll(model, rows)
+    plain = torch.stack([-tiny.plain_logp(network, row).mean() for row in rows[:4]])
+    torch.testing.assert_close(before[:4], plain.detach().cpu(), atol=0.05, rtol=0)
+
+    train(model, adapter, finetuning(rows, epochs=3, lr=1e-3, batch_size=8, seed=0))
+    assert row_nll(model, rows).mean() < before.mean() - 1
+    curvature = KINDS["kfac"].bind(model, adapter, KINDS["kfac"].fit(model, adapter, rows, 256))
+    filtered = curvature.filter(adapter.gradient[None], 10)
+    assert 0 < filtered.norm() < adapter.gradient.norm()
