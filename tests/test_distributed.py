@@ -28,7 +28,7 @@ def same_table(first, second):
 @pytest.mark.parametrize(
     ("processes", "settings", "unseen"),
     [
-        (2, ["curvature.kind=lowrank"], ["model.gradient_checkpointing=true"]),
+        (2, ["curvature={kind: lowrank, rank: 6}"], ["model.gradient_checkpointing=true"]),
         (3, ["curvature.rows=2"], ["model.batch_tokens=100"]),
     ],
 )

@@ -70,7 +70,7 @@ def test_blame_equals_a_finite_difference():
     found = responsibility(model, adapter, curvature, moved, RETAIN[:2], FORGET)
 
     adapter.weights += moved
-    step = curvature.filter(tiny.plain_gradient(model.network, FORGET[3])[None], 10)[0]
+    step = curvature.filter(tiny.plain_gradient(model.network, FORGET[3])[None], 5)[0]
     answer = Example(RETAIN[1].ids[:-1], RETAIN[1].start)
 
     def nll(size):

@@ -4,7 +4,7 @@ At a memorised row the gradient is nearly zero and the damage is of second order
 of gradients miss. So the forecast moves the weights, at a quarter of a real run's cost:
 
 1. `rehearse` trains on the forget term alone, in half the steps at twice the rate.
-2. The retain curvature filters the displacement, in place of the repair that retain rows do.
+2. The retain curvature filters each step, in place of the repair that retain rows do.
 3. One forward pass gives each token's change, less what training on retain rows will undo.
 
 These choices were made on other TOFU authors than those of the reported figures.
@@ -12,6 +12,7 @@ These choices were made on other TOFU authors than those of the reported figures
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from math import ceil
 
 import torch
@@ -26,7 +27,7 @@ from llm_unlearn.model.forward import Model, TokenScores, row_nll, score_tokens
 from llm_unlearn.training.loop import train
 from llm_unlearn.training.objectives import Objective, Term
 
-FILTER_DAMPING = 10.0
+FILTER_DAMPING = 5.0
 
 
 def shortened(objective: Objective) -> Objective:
@@ -49,8 +50,12 @@ def rehearse(model: Model, adapter: Adapter, objective: Objective, label: str) -
 def expected_displacement(
     model: Model, adapter: Adapter, curvature: Curvature, objective: Objective
 ) -> Tensor:
-    path = rehearse(model, adapter, shortened(objective), "rehearsal")
-    return curvature.filter(path[None], FILTER_DAMPING)[0]
+    def filtered(step: Tensor) -> Tensor:
+        """Turn the step away from stiff directions, and keep its length."""
+        turned = curvature.filter(step[None], FILTER_DAMPING)[0]
+        return F.normalize(turned, dim=0) * step.norm()
+
+    return rehearse(model, adapter, replace(shortened(objective), shape=filtered), "rehearsal")
 
 
 def forecast(

@@ -1,5 +1,6 @@
 """The one training loop: AdamW without weight decay, gradients clipped at norm 1."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from statistics import fmean
 
@@ -51,7 +52,7 @@ def train(
             figures = {"step": step, **figures, "gradient_norm": norm.item()}
             _require_finite(figures, label)
             optimizer.param_groups[0]["lr"] = objective.rates[step]
-            optimizer.step()
+            _update(weights, optimizer, objective.shape)
             history.append(figures)
             bar.update()
             if checkpoint:
@@ -96,6 +97,17 @@ def _share(term: Term, batch: list[int], rows: list[int], nll: Tensor, tokens: T
     mean_tokens = fmean(len(term.examples[row].labels) for row in batch)
     loss = term.loss(Answers(nll, tokens, start, mean_tokens))
     return torch.stack([loss.sum(), nll.sum()]) / len(batch)
+
+
+def _update(
+    weights: Tensor, optimizer: torch.optim.Optimizer, shape: Callable[[Tensor], Tensor] | None
+) -> None:
+    if shape is None:
+        optimizer.step()
+        return
+    before = weights.clone()
+    optimizer.step()
+    weights.copy_(before + shape(weights - before))
 
 
 def _require_finite(figures: dict[str, float], label: str) -> None:

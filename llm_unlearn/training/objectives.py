@@ -30,11 +30,18 @@ class Term:
 
 @dataclass(frozen=True)
 class Objective:
-    """The terms, the learning rate of each step, and Adam's β₁."""
+    """The terms, and how the optimizer moves.
+
+    Attributes:
+        rates: The learning rate of each step.
+        momentum: Adam's β₁.
+        shape: Turns the step that AdamW proposes into the one that is taken.
+    """
 
     terms: list[Term]
     rates: list[float]
     momentum: float = 0.9
+    shape: Callable[[Tensor], Tensor] | None = None
 
 
 def finetuning(

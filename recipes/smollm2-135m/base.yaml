@@ -2,5 +2,7 @@
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 methods: [graddiff, npo, simnpo]
+curvature:
+  damping: 10  # the best for `leverage` of 0.001 to 1,000, on other authors
 rank:
   scores: [forecast, pilot, leverage, grad_norm, loss]

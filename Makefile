@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: quickstart test lint
+
+quickstart: .venv/installed
+	$(BIN)/llm-unlearn run quickstart --out runs/quickstart
+
+test: .venv/dev-installed
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	touch $@
+
+# kronfluence, the peer in one test, asks for torchvision and does not use it.
+.venv/dev-installed: .venv/installed
+	$(PIP) --editable ".[dev]"
+	$(PIP) --no-deps kronfluence einconv einops opt_einsum
+	touch $@
