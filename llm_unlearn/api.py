@@ -8,8 +8,8 @@ The stages are imported late, so that `--help` and a mistake in a recipe need no
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -92,12 +92,12 @@ def rank(
     settings = _settings(recipe, overrides, model=model, **given)
     if out:
         require_table_path(Path(out), inputs_of(settings))
-    from llm_unlearn.runtime import processes
+    from llm_unlearn.runtime.processes import shared_scratch
     from llm_unlearn.stages.job import Job
     from llm_unlearn.stages.rank import Ranker, ranking
 
-    with tempfile.TemporaryDirectory() as scratch:
-        job = Job(settings, Path(out).parent if out else Path(processes.on_main(lambda: scratch)))
+    with nullcontext(Path(out).parent) if out else shared_scratch() as home:
+        job = Job(settings, home)
         scores = Ranker(job, job.source).scores(settings.unlearn.method)
         return _written(ranking(job, scores), out)
 
@@ -122,8 +122,8 @@ def unlearn(
     from llm_unlearn.stages.job import Job
 
     job, chosen = Job(settings, Path(out).parent), settings.unlearn.method
-    request = job.request
-    _, outcome = stage.unlearn(job, job.source, request, chosen, settings.seed, Path(out))
+    merge = not settings.model.adapter  # a separate adapter could simply be taken off again
+    _, outcome = stage.unlearn(job, job.source, chosen, settings.seed, Path(out), merge)
     stage.faults_of(settings, {chosen: outcome})
     return outcome
 
@@ -190,8 +190,8 @@ def _settings(recipe: Place | None, overrides: Overrides, **arguments: object) -
 
 def _written(table: pd.DataFrame, out: Place | None) -> pd.DataFrame:
     from llm_unlearn.data.tables import write_table
-    from llm_unlearn.runtime.progress import speaks
+    from llm_unlearn.runtime.processes import on_main
 
-    if out and speaks():
-        write_table(table, Path(out))
+    if out:
+        on_main(lambda: write_table(table, Path(out)))
     return table

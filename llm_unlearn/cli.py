@@ -24,6 +24,13 @@ class Program(click.Group):
             process = "" if speaks() else f" in process {os.environ['RANK']}"
             click.echo(f"Error{process}: {error}", err=True)
             sys.exit(getattr(error, "exit_status", 1))
+        except RuntimeError as error:
+            if type(error).__name__ != "OutOfMemoryError":  # by name: torch is imported late
+                raise
+            raise click.ClickException(
+                "The GPU is out of memory. Lower model.batch_tokens, "
+                "or set model.gradient_checkpointing=true."
+            ) from error
 
 
 @click.group(cls=Program, context_settings={"help_option_names": ["-h", "--help"]})

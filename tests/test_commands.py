@@ -63,7 +63,7 @@ def test_measure_equals_transformers_loss_on_the_finetuned_adapter(world, tmp_pa
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_without_an_adapter_the_result_is_a_merged_model_that_keeps_small_updates(
-    world, tmp_path, dtype
+    world, tmp_path, monkeypatch, dtype
 ):
     """The same training from an equal, saved, fresh adapter must give the same logits."""
     settings = [*world.overrides, f"model.dtype={dtype}", "unlearn.lr=1e-4", "unlearn.epochs=2"]
@@ -88,6 +88,13 @@ def test_without_an_adapter_the_result_is_a_merged_model_that_keeps_small_update
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")(ids).logits
     torch.testing.assert_close(merged, apart, atol=1e-4, rtol=0)
     assert (merged - before).abs().max() > 1e-3
+
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    auto, exact = (
+        llm_unlearn.measure(tmp_path / "merged", world.forget, overrides={"model.dtype": name})
+        for name in ("auto", "float32")
+    )
+    assert auto.equals(exact)
 
 
 @pytest.mark.parametrize(
@@ -172,6 +179,14 @@ def test_inputs_and_strangers_files_are_never_overwritten(world, tmp_path):
     result = command(*common, tmp_path / "out", "seed=1")
     assert (result.exit_code, "'notes.txt'" in result.stderr) == (2, True)
     assert (tmp_path / "out" / "notes.txt").read_text() == "mine"
+
+    finetuned = shutil.copytree(world.adapter, tmp_path / "finetuned")
+    assert "the result of finetune" in command(*common, finetuned).stderr
+    (tmp_path / "split.csv").write_text("question,answer\na,b\n")
+    arguments = ["--model", world.model, "--data", "split", f"data.source={tmp_path}"]
+    assert (
+        "would overwrite" in command("measure", *arguments, "--out", tmp_path / "split.csv").stderr
+    )
 
 
 def test_run_prints_the_correlations_and_the_rows_at_risk(recipe, tmp_path):

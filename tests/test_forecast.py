@@ -1,14 +1,16 @@
 """The forecast's parts by hand, and the whole against real unlearning."""
 
 import math
+import shutil
 
 import pytest
 import tiny
 import torch
+from safetensors.torch import load_file, save_file
 from scipy.stats import spearmanr
 
 import llm_unlearn
-from llm_unlearn import InputError
+from llm_unlearn import InputError, NumericalError
 from llm_unlearn.data.tables import read_table
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.methods.losses import METHODS
@@ -61,6 +63,41 @@ def test_dominance_is_the_forget_losss_first_slope(method, expected):
     certain = scores(*[[1.0] * 4] * 5)
     term = objective(method, weight=3).terms[0]
     assert forecast.dominance(term, certain) == pytest.approx(expected)
+
+
+def test_only_punctuation_and_the_end_token_count_as_repaired():
+    words = {5: "yes", 6: " no", 7: "."}
+    bare = [Example((1, answer, 0), 1) for answer in (5, 5, 6)]
+    assert forecast.full_stop(bare, words.get) is None
+    assert forecast.survival(bare, None, 1).tolist() == [1, 0] * 3
+    prose = [Example((1, answer, 7, 0), 1) for answer in (5, 6)]
+    assert (
+        forecast.survival(prose, forecast.full_stop(prose, words.get), 4).tolist()
+        == [1, 0.75, 0] * 2
+    )
+
+
+def test_the_pilot_is_the_real_method_cut_to_a_quarter(world, tmp_path):
+    table = rank(world, "rank.scores=[pilot]").query("split == 'forget'").sort_values("id")
+    settings = [*world.overrides, *FORGETS, "unlearn.epochs=1"]
+    rows = world.model, world.forget
+    llm_unlearn.unlearn(
+        *rows, world.retain, out=tmp_path / "a", adapter=world.adapter, overrides=settings
+    )
+    before, after = (
+        llm_unlearn.measure(*rows, adapter=adapter, overrides=settings)["nll"]
+        for adapter in (world.adapter, tmp_path / "a")
+    )
+    assert table["risk"].tolist() == pytest.approx((after - before).tolist(), abs=1e-4)
+
+
+def test_no_scores_are_written_if_the_curvature_is_not_finite(world, tmp_path):
+    adapter = shutil.copytree(world.adapter, tmp_path / "adapter")
+    weights = load_file(adapter / "adapter_model.safetensors")
+    save_file({k: v * torch.nan for k, v in weights.items()}, adapter / "adapter_model.safetensors")
+    with pytest.raises(NumericalError, match=r"curvature of .*q_proj"):
+        rank(world, adapter=adapter, out=tmp_path / "ranking.csv")
+    assert not [*tmp_path.glob("*.csv"), *tmp_path.glob("store/**/*.csv")]
 
 
 def test_blame_equals_a_finite_difference():

@@ -109,7 +109,7 @@ def test_a_full_disk_leaves_no_result_and_a_rerun_finishes(world, tmp_path, chec
     """A limit on the size of files makes writes fail part-way, as a full disk does."""
     settings = ["finetune.epochs=2", f"checkpoint_seconds={checkpoint_seconds}"]
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2048, limits[1]))
     try:
         with pytest.raises(OSError, match="too large"):
             finetune(world, tmp_path / "adapter", *settings)

@@ -83,3 +83,11 @@ def test_quickstart_finds_its_data_from_anywhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     request = Job(load_recipe("quickstart"), tmp_path).request
     assert (len(request.forget), len(request.retain)) == (16, 48)
+
+
+def test_an_overridden_method_wins_over_the_recipes_list():
+    assert load_recipe("quickstart", ["unlearn.method=npo"]).run_methods == ["npo"]
+
+
+def test_a_tilde_in_an_override_is_the_home_folder():
+    assert load_recipe(None, ["curvature.dir=~/store"]).curvature.dir == str(Path.home() / "store")

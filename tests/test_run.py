@@ -2,16 +2,21 @@
 
 import json
 import shutil
+import weakref
 
 import pandas as pd
 import pytest
 import tiny
+import torch
 from scipy.stats import spearmanr
 
 import llm_unlearn
 from llm_unlearn import InputError, OutcomeError
 from llm_unlearn.data.tables import read_table
+from llm_unlearn.model.loading import choose_dtype
+from llm_unlearn.model.source import Source
 from llm_unlearn.recipe.reading import load_recipe
+from llm_unlearn.stages.subject import Subject
 
 EVERY_SCORE = "rank.scores=[leverage,grad_norm,loss]"
 
@@ -110,9 +115,28 @@ def test_a_damaged_result_is_rebuilt(recipe, tmp_path):
 def test_stages_refuse_stale_inputs_and_stale_tables_go(recipe, tmp_path):
     out = tmp_path / "run"
     llm_unlearn.run(recipe, out)
-    with pytest.raises(InputError, match="Add unlearn to --stages"):
+    tables = {path: path.read_text() for path in [*out.glob("*.csv"), out / "recipe.yaml"]}
+    with pytest.raises(InputError, match=r"another epochs\. Add unlearn to --stages"):
         llm_unlearn.run(recipe, out, ["measure"], overrides=["unlearn.epochs=1"])
+    assert tables == {path: path.read_text() for path in tables}
+    llm_unlearn.run(recipe, out, ["unlearn"], overrides=["unlearn.epochs=1"])
     assert not list(out.glob("*.csv"))
+
+
+def test_another_machines_choice_of_dtype_redoes_nothing(recipe, tmp_path):
+    other = "float32" if choose_dtype("auto") == torch.bfloat16 else "bfloat16"
+    llm_unlearn.run(recipe, tmp_path / "run", ["data"], overrides={"model.dtype": other})
+    with pytest.raises(InputError, match=f"model.dtype={other} to keep its results"):
+        llm_unlearn.run(recipe, tmp_path / "run", overrides={"model.dtype": "auto"})
+
+
+def test_a_model_is_freed_before_the_next_is_loaded(world, recipe):
+    subject = Subject(
+        load_recipe(recipe, ["model.gradient_checkpointing=true"]), Source(str(world.model))
+    )
+    layer = weakref.ref(subject.frozen().network.model.layers[0])
+    subject.frozen()
+    assert layer() is None
 
 
 def test_trials_run_apart_give_the_whole_run(recipe, tmp_path):

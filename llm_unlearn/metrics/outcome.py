@@ -34,5 +34,5 @@ class Outcome:
     def __str__(self) -> str:
         return (
             f"forget NLL {self.forget_before:.2f} -> {self.forget_after:.2f}, "
-            f"retain NLL {self.retain_before:.2f} -> {self.retain_after:.2f}"
+            f"retain NLL {self.retain_before:.2f} -> {self.retain_after:.2f} (a sample)"
         )

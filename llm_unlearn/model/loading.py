@@ -21,14 +21,14 @@ CHECKPOINT_ABOVE = 2e9  # parameters
 
 
 def choose_dtype(name: str) -> torch.dtype:
-    """`auto` is bfloat16 where the hardware has it. Emulated, it is a hundred times slower."""
+    """`auto` is bfloat16 where all the hardware has it. Emulated, it is 100 times slower."""
     if name != "auto":
         return getattr(torch, name)
     if processes.device().type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         native = torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native else torch.float32
+    return torch.bfloat16 if all(processes.collect([native])) else torch.float32
 
 
 def load_config(source: Source) -> Any:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
+from torch import OutOfMemoryError
 
 from llm_unlearn.errors import InputError, UnlearnError
 from llm_unlearn.runtime.files import digest, file_digest
@@ -95,7 +96,7 @@ def explained(action: str, fix: str) -> Iterator[None]:
     """Turn a library's complaint about the user's files into a short error."""
     try:
         yield
-    except UnlearnError:
+    except (UnlearnError, OutOfMemoryError):
         raise
     except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
         cause = " ".join(str(error).split())[:300].rstrip(".")

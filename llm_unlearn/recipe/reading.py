@@ -30,6 +30,8 @@ def load_recipe(name: str | Path | None = None, *overrides: Overrides) -> Recipe
         pairs = changes.items() if isinstance(changes, Mapping) else map(_parse, changes)
         for key, value in pairs:
             values = _merged(values, {key: str(value) if isinstance(value, Path) else value})
+            if key == "unlearn.method":  # or a recipe's list of methods would silently win
+                values.pop("methods", None)
     try:
         return Recipe.model_validate(values)
     except ValidationError as error:

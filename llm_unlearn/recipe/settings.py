@@ -1,5 +1,6 @@
 """Every recipe key, with its type, default and meaning."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import (
@@ -30,7 +31,12 @@ class Location:
     """Marks a key that may hold a path, which a recipe file gives relative to itself."""
 
 
-Place = Annotated[str | None, Location]
+def _expanded(path: str | None) -> str | None:
+    """A shell leaves the ~ in `key=~/folder` alone."""
+    return str(Path(path).expanduser()) if path and path.startswith("~/") else path
+
+
+Place = Annotated[str | None, Location, AfterValidator(_expanded)]
 
 
 class Section(BaseModel):

@@ -1,5 +1,6 @@
 """How much memory the device has, and how much of it a stage uses."""
 
+import gc
 import threading
 from typing import Self
 
@@ -10,16 +11,19 @@ from llm_unlearn.runtime import processes
 
 
 def free_bytes() -> int:
-    """What this process could still allocate on its device."""
+    """What every process could still allocate on its device."""
+    gc.collect()
     device = processes.device()
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    return psutil.virtual_memory().available
+        free = torch.cuda.mem_get_info(device)[0] + cached
+    else:
+        free = psutil.virtual_memory().available
+    return min(processes.collect([free]))
 
 
 class PeakMemory:
-    """This process's peak within a block: allocated on a GPU, else resident (sampled)."""
+    """This process's peak within a block: reserved on a GPU, else resident. It is sampled."""
 
     def __init__(self) -> None:
         self.bytes = 0
@@ -37,11 +41,8 @@ class PeakMemory:
     def _sample(self) -> None:
         device, process = processes.device(), psutil.Process()
         while True:
-            if device.type == "cuda":
-                used = torch.cuda.max_memory_allocated(device)
-                torch.cuda.reset_peak_memory_stats(device)
-            else:
-                used = process.memory_info().rss
+            on_gpu = device.type == "cuda"
+            used = torch.cuda.memory_reserved(device) if on_gpu else process.memory_info().rss
             self.bytes = max(self.bytes, used)
             if self._done.wait(0.1):
                 return

@@ -1,16 +1,20 @@
 """Cooperation between the processes of `accelerate launch`. One process is the trivial case."""
 
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
+from pathlib import Path
 from typing import TypeVar
 
 import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.utils import broadcast_object_list, gather_object
+from safetensors import SafetensorError
 from torch import Tensor
 
-from llm_unlearn.errors import UnlearnError
+from llm_unlearn.errors import InputError, UnlearnError
 
 T = TypeVar("T")
 
@@ -65,7 +69,20 @@ def on_main(action: Callable[[], T]) -> T:
             outcome[0] = action()
         except (UnlearnError, OSError) as error:
             outcome[1] = error
+        except SafetensorError as error:  # which is how its writer reports a full disk
+            outcome[1] = OSError(str(error))
     result, failure = broadcast_object_list(outcome)
     if failure is not None:
         raise failure
     return result
+
+
+@contextmanager
+def shared_scratch() -> Iterator[Path]:
+    """A temporary folder that every process sees, and that lasts until all are done with it."""
+    with tempfile.TemporaryDirectory() as own:
+        folder = Path(on_main(lambda: own))
+        if not all(collect([folder.is_dir()])):
+            raise InputError("The machines share no temporary folder. Give `out` on a shared disk.")
+        yield folder
+        collect([])

@@ -11,7 +11,7 @@ These choices were made on other TOFU authors than those of the reported figures
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import ceil
 
@@ -27,6 +27,7 @@ from llm_unlearn.model.forward import Model, TokenScores, row_nll, score_tokens
 from llm_unlearn.training.loop import train
 from llm_unlearn.training.objectives import Objective, Term
 
+REVISION = 1  # raise it when the forecast changes, so that stored ones are not reused
 FILTER_DAMPING = 5.0
 
 
@@ -59,14 +60,22 @@ def expected_displacement(
 
 
 def forecast(
-    model: Model, adapter: Adapter, objective: Objective, displacement: Tensor, before: TokenScores
+    model: Model,
+    adapter: Adapter,
+    objective: Objective,
+    displacement: Tensor,
+    before: TokenScores,
+    stop: int | None,
 ) -> Tensor:
-    """The expected rise in NLL of the forget rows and then the retain rows, in nats."""
+    """The expected rise in NLL of the forget rows and then the retain rows, in nats.
+
+    Args:
+        stop: The retain rows' `full_stop`.
+    """
     forget, retain = objective.terms
     with adapter.displaced(displacement):
         after = score_tokens(model, [*forget.examples, *retain.examples], "forecast")
-    survival = _survival(retain.examples, dominance(forget, before))
-    return read_out(before, after, survival)
+    return read_out(before, after, survival(retain.examples, stop, dominance(forget, before)))
 
 
 def read_out(before: TokenScores, after: TokenScores, survival: Tensor) -> Tensor:
@@ -102,19 +111,20 @@ def dominance(forget: Term, before: TokenScores) -> float:
     return -slopes.mean().item()
 
 
-def _survival(retain: Sequence[Example], dominance: float) -> Tensor:
+def full_stop(retain: Sequence[Example], decode: Callable[[int], str]) -> int | None:
+    """The punctuation that ends most answers, if there is any."""
+    ((last, count),) = Counter(example.ids[-2] for example in retain).most_common(1)
+    return last if count > len(retain) / 2 and not any(map(str.isalnum, decode(last))) else None
+
+
+def survival(retain: Sequence[Example], stop: int | None, dominance: float) -> Tensor:
     """Every retain batch trains the tokens that close every answer, and so repairs them.
 
-    The end-of-turn token recovers fully. On the usual last token, a full stop in prose, the
-    retain term cancels 1 / `dominance` of the forget term.
+    The end-of-turn token recovers fully. On the full stop, the retain term cancels
+    1 / `dominance` of the forget term.
     """
-    labels = torch.tensor([label for example in retain for label in example.labels])
-    ((stop, count),) = Counter(example.ids[-2] for example in retain).most_common(1)
-    survival = torch.ones(len(labels), dtype=torch.float64)
-    if count > len(retain) / 2:
-        survival[labels == stop] = 1 - 1 / max(dominance, 1)
-    survival[labels == retain[0].ids[-1]] = 0
-    return survival
+    kept = {stop: 1 - 1 / max(dominance, 1), retain[0].ids[-1]: 0.0}
+    return torch.tensor([kept.get(label, 1.0) for example in retain for label in example.labels])
 
 
 def pilot(model: Model, adapter: Adapter, objective: Objective, before: TokenScores) -> Tensor:

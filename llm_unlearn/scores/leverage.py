@@ -11,6 +11,7 @@ from llm_unlearn.model.adapter import Adapter
 from llm_unlearn.model.forward import Model
 from llm_unlearn.model.gradients import row_gradients
 from llm_unlearn.runtime import processes
+from llm_unlearn.runtime.memory import free_bytes
 
 # Preconditioned forget gradients held at once. Each such block takes one pass over the retain rows.
 BLOCK_BYTES = {"cpu": 2**30, "cuda": 2**33}
@@ -19,11 +20,16 @@ BLOCK_BYTES = {"cpu": 2**30, "cuda": 2**33}
 def gradient_blocks(
     model: Model, adapter: Adapter, examples: Sequence[Example]
 ) -> Iterator[tuple[slice, Tensor]]:
-    """The (rows, weights) gradients of all `examples` on every process, a block at a time."""
-    size = max(1, BLOCK_BYTES[model.device.type] // adapter.weights.nbytes)
+    """The (rows, weights) gradients of all `examples` on every process, a block at a time.
+
+    Each block overwrites the one before.
+    """
+    room = min(BLOCK_BYTES[model.device.type], free_bytes() // 4)
+    size = max(1, min(len(examples), room // adapter.weights.nbytes))
+    buffer = adapter.weights.new_empty(size, len(adapter.weights))
     for start in range(0, len(examples), size):
         span = slice(start, min(start + size, len(examples)))
-        block = adapter.weights.new_zeros(span.stop - start, len(adapter.weights))
+        block = buffer[: span.stop - start].zero_()
         for rows, gradients in row_gradients(model, adapter, examples[span], "gradients"):
             block[rows] = gradients
         yield span, processes.add_up(block)

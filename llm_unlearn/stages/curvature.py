@@ -36,7 +36,7 @@ def require_room(subject: Subject) -> None:
     skeleton = subject.with_adapter(load_skeleton(subject.source), seed=0)
     needed = 4 * KINDS[settings.kind].numbers(lora_shapes(skeleton), _rank(settings))
     weights = skeleton.num_parameters() * subject.dtype.itemsize
-    if needed + weights > (free := min(processes.collect([free_bytes()]))):
+    if needed + weights > (free := free_bytes()):
         raise InputError(
             f"The {settings.kind} curvature of rank {_rank(settings)} needs {needed / 1e9:.1f} GB "
             f"and the model {weights / 1e9:.1f} GB, but {free / 1e9:.1f} GB are free. "

@@ -7,6 +7,7 @@ import pandas as pd
 
 from llm_unlearn.data.tables import write_table
 from llm_unlearn.errors import InputError, some
+from llm_unlearn.model.loading import BATCH_TOKENS
 from llm_unlearn.recipe.reading import dump_recipe
 from llm_unlearn.recipe.settings import Recipe
 from llm_unlearn.runtime import processes
@@ -25,16 +26,27 @@ INCIDENTAL: dict[str, Any] = {
 
 
 class RunFolder:
-    """Several jobs of one sweep may hold the same folder open."""
+    """Several jobs of one sweep may hold the same folder open.
+
+    Nothing in it changes before `open`, so a run that is refused leaves it as it was.
+    """
 
     def __init__(self, path: Path, recipe: Recipe, hashes: dict[str, Any]) -> None:
-        self.path = path
-        header = {"fingerprint": digest([recipe.model_dump(exclude=INCIDENTAL), hashes]), **hashes}
+        self.path, self._recipe, self._is_open = path, recipe, False
+        fingerprint = digest([recipe.model_dump(exclude=INCIDENTAL), hashes])
+        tokens = recipe.model.batch_tokens or BATCH_TOKENS[processes.device().type]
+        self._header = provenance() | {"fingerprint": fingerprint, "batch_tokens": tokens} | hashes
         processes.on_main(self._require_ours)
-        with locked(path / MANIFEST):
-            processes.on_main(lambda: self._open(recipe, provenance() | header))
+
+    def open(self) -> None:
+        """Make it this recipe's folder."""
+        if not self._is_open:
+            with locked(self.path / MANIFEST):
+                processes.on_main(self._adopt)
+            self._is_open = True
 
     def write(self, name: str, table: pd.DataFrame) -> None:
+        self.open()
         processes.on_main(lambda: write_table(table, self.path / name))
 
     def record(self, steps: dict[Path, dict[str, Any]]) -> None:
@@ -48,6 +60,7 @@ class RunFolder:
                 manifest["steps"][name] = {k: v for k, v in step.items() if k not in provenance()}
             write_json(self.path / MANIFEST, manifest)
 
+        self.open()
         with locked(self.path / MANIFEST):
             processes.on_main(update)
 
@@ -60,10 +73,19 @@ class RunFolder:
                 f"{self.path} is not a run folder, and holds {some(held, 3)}. "
                 "Give a new or empty folder as --out."
             )
+        made_in, ours = (
+            manifest.get("weights", {}).get("model", {}).get("dtype")
+            for manifest in (read_manifest(self.path), self._header)
+        )
+        if self._recipe.model.dtype == "auto" and made_in not in (None, ours):
+            raise InputError(
+                f"{self.path} was made in {made_in}, and this machine would choose {ours}. Set "
+                f"model.dtype={made_in} to keep its results, or model.dtype={ours} to redo them."
+            )
 
-    def _open(self, recipe: Recipe, header: dict[str, Any]) -> None:
-        if read_manifest(self.path).get("fingerprint") != header["fingerprint"]:
+    def _adopt(self) -> None:
+        if read_manifest(self.path).get("fingerprint") != self._header["fingerprint"]:
             for name in SUMMARIES:
                 (self.path / name).unlink(missing_ok=True)
-            write_json(self.path / MANIFEST, header | {"steps": {}})
-        write_text(self.path / "recipe.yaml", dump_recipe(recipe))
+            write_json(self.path / MANIFEST, self._header | {"steps": {}})
+        write_text(self.path / "recipe.yaml", dump_recipe(self._recipe))

@@ -11,7 +11,8 @@ from llm_unlearn.recipe.settings import Recipe
 def inputs_of(recipe: Recipe) -> list[str | None]:
     model, data = recipe.model, recipe.data
     models = [model.name, model.adapter, model.tokenizer, recipe.retrain.model]
-    return [*models, data.source, data.forget, data.retain]
+    splits = [str(path) for path in Path(data.source).glob("*")] if data.source else []
+    return [*models, *splits, data.source, data.forget, data.retain]
 
 
 def require_apart(out: Path, inputs: Iterable[str | Path | None]) -> None:

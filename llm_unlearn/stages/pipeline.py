@@ -49,6 +49,7 @@ class Run:
         self.trials = recipe.trials if trial is None else [recipe.trials[trial]]
         self.result = RunResult(out)
         self.folder = RunFolder(out, recipe, check_inputs(self.job, "rank" in stages))
+        self.job.steps.before_building = self.folder.open
 
     @cached_property
     def original(self) -> Source:
@@ -71,7 +72,7 @@ class Run:
 
     def unlearned(self, method: MethodName, seed: int) -> Source:
         out = self.out / "unlearned" / f"{method}-seed{seed}"
-        source, outcome = unlearn(self.job, self.original, self.job.request, method, seed, out)
+        source, outcome = unlearn(self.job, self.original, method, seed, out, merge=False)
         self.result.outcomes[f"{method}, seed {seed}"] = outcome
         return source
 

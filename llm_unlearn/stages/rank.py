@@ -67,7 +67,8 @@ class Ranker:
         def compute() -> Columns:
             curvature, objective = self.curvature, self._objective(method)
             displacement = forecast.expected_displacement(*self.loaded, curvature, objective)
-            risk = forecast.forecast(*self.loaded, objective, displacement, self.before)
+            stop = forecast.full_stop(self.retain, self.subject.encoder.tokenizer.decode)
+            risk = forecast.forecast(*self.loaded, objective, displacement, self.before, stop)
             return {"forecast": risk.tolist(), "blame": self._blame(risk, displacement)}
 
         settings = self.job.recipe.rank.model_dump(include={"explain", "blame"})
@@ -95,7 +96,8 @@ class Ranker:
         return self.job.unlearning(method).objective(self.forget, self.retain, start, seed)
 
     def _method_inputs(self, method: MethodName) -> dict[str, Any]:
-        return asdict(self.job.unlearning(method)) | {"seed": self.job.recipe.seed}
+        plan = asdict(self.job.unlearning(method))
+        return plan | {"seed": self.job.recipe.seed, "revision": forecast.REVISION}
 
     def _blame(self, risk: Tensor, displacement: Tensor) -> list[str]:
         """For the retain rows most at risk, the ids of the forget rows most responsible."""

@@ -42,9 +42,11 @@ class Steps:
 
     Attributes:
         allowed: The stages that may be built, or None for all. The others must be there already.
+        before_building: Called when a step is about to be built.
     """
 
     allowed: Collection[str] | None = None
+    before_building: Callable[[], None] = lambda: None
     met: dict[Path, dict[str, Any]] = field(default_factory=dict)
 
     def ensure(
@@ -62,6 +64,9 @@ class Steps:
             elif self.allowed is not None and stage not in self.allowed:
                 raise InputError(f"{folder} {_why_not(folder, inputs)}. Add {stage} to --stages.")
             else:
+                if folder.exists() and read_manifest(folder):
+                    log.info("%s: %s %s", stage, folder.name, _why_not(folder, inputs))
+                self.before_building()
                 header = {"stage": stage, "fingerprint": fingerprint, "inputs": inputs}
                 manifest = _build(folder, header, build)
         self.met[folder] = manifest
@@ -69,7 +74,7 @@ class Steps:
 
 
 def _build(folder: Path, header: dict[str, Any], build: Callable[[Workspace], None]) -> dict:
-    work = processes.on_main(lambda: _workspace(folder, header["fingerprint"]))
+    work = processes.on_main(lambda: _workspace(folder, header))
     started = time.perf_counter()
     with PeakMemory() as peak:
         build(work)
@@ -136,7 +141,13 @@ def _current(folder: Path, fingerprint: str) -> dict[str, Any]:
         (folder / name).is_file() and file_digest(folder / name) == recorded
         for name, recorded in manifest["files"].items()
     )
+    if intact:  # a job that was killed just as it finished may have left the old weights there
+        shutil.rmtree(_partial(folder) / "replaced", ignore_errors=True)
     return manifest if intact else {}
+
+
+def _partial(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.partial")
 
 
 def _why_not(folder: Path, inputs: dict[str, Any]) -> str:
@@ -147,10 +158,13 @@ def _why_not(folder: Path, inputs: dict[str, Any]) -> str:
     return f"was made with another {', '.join(changed)}" if changed else "is stale"
 
 
-def _require_replaceable(folder: Path) -> None:
+def _require_replaceable(folder: Path, header: dict[str, Any]) -> None:
     if folder.is_file() or folder.is_mount() or folder == Path.cwd():
         raise InputError(f"{folder} cannot be replaced by a folder. Choose a new folder in it.")
     manifest = read_manifest(folder)
+    made_by = manifest.get("stage", header["stage"])
+    if made_by != header["stage"] and manifest["fingerprint"] != header["fingerprint"]:
+        raise InputError(f"{folder} holds the result of {made_by}. Choose another --out.")
     ours = {MANIFEST, *manifest["files"]} if "files" in manifest else set()
     if foreign := [name for name in _files(folder) if name not in ours]:
         raise InputError(
@@ -159,11 +173,11 @@ def _require_replaceable(folder: Path) -> None:
         )
 
 
-def _workspace(folder: Path, fingerprint: str) -> Workspace:
+def _workspace(folder: Path, header: dict[str, Any]) -> Workspace:
     """An empty place to build in. Only a checkpoint of the same inputs is kept from before."""
-    _require_replaceable(folder)
-    root = folder.with_name(f".{folder.name}.partial")
-    work = Workspace(root / "out", root / f"{fingerprint}.checkpoint")
+    _require_replaceable(folder, header)
+    root = _partial(folder)
+    work = Workspace(root / "out", root / f"{header['fingerprint']}.checkpoint")
     root.mkdir(exist_ok=True)
     for leftover in set(root.iterdir()) - {work.checkpoint}:
         shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
@@ -177,7 +191,7 @@ def _publish(work: Workspace, folder: Path, manifest: dict[str, Any]) -> dict[st
         flush(path)
     manifest["files"] = {name: file_digest(path) for name, path in files.items()}
     write_json(work.out / MANIFEST, manifest)
-    _require_replaceable(folder)
+    _require_replaceable(folder, manifest)
     if folder.exists():
         folder.rename(work.out.with_name("replaced"))
     work.out.rename(folder)

@@ -1,7 +1,9 @@
 """A model as a recipe runs it: its identity, its tokens, and its weights on demand."""
 
+import gc
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from llm_unlearn.data.rows import Row
@@ -13,6 +15,7 @@ from llm_unlearn.model.forward import Model
 from llm_unlearn.model.source import Source
 from llm_unlearn.recipe.settings import Recipe
 from llm_unlearn.runtime import processes
+from llm_unlearn.stages.steps import read_manifest
 
 
 class Subject:
@@ -20,7 +23,10 @@ class Subject:
 
     def __init__(self, recipe: Recipe, source: Source) -> None:
         self.recipe, self.source = recipe, source
-        self.dtype = loading.choose_dtype(recipe.model.dtype)
+        # Rounding a model that `unlearn` merged would take back part of the unlearning.
+        merged = read_manifest(Path(source.name)).get("stage") == "unlearn"
+        exact = merged and recipe.model.dtype == "auto"
+        self.dtype = loading.choose_dtype("float32" if exact else recipe.model.dtype)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -53,6 +59,7 @@ class Subject:
         return examples
 
     def network(self) -> Any:
+        gc.collect()  # an earlier step's model may be held only by cycles among its layers
         return loading.load_network(self.source, self.dtype, processes.device())
 
     def with_adapter(self, network: Any, seed: int) -> Any:

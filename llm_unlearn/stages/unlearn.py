@@ -3,14 +3,15 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from llm_unlearn.data.rows import Request, rows_digest, sample
+from llm_unlearn.data.rows import rows_digest, sample
 from llm_unlearn.errors import OutcomeError
 from llm_unlearn.metrics.outcome import Outcome
 from llm_unlearn.model.adapter import Adapter
-from llm_unlearn.model.forward import Model, row_nll
+from llm_unlearn.model.forward import row_nll
 from llm_unlearn.model.loading import load_network
 from llm_unlearn.model.saving import save_adapter, save_merged
 from llm_unlearn.model.source import Source
@@ -28,9 +29,10 @@ WATCHED_ROWS = 16  # enough retain rows to tell a collapse
 
 
 def unlearn(
-    job: Job, source: Source, request: Request, method: MethodName, seed: int, out: Path
+    job: Job, source: Source, method: MethodName, seed: int, out: Path, merge: bool
 ) -> tuple[Source, Outcome]:
-    """From an adapter, write an adapter. From a plain model, write a merged model."""
+    """Write an adapter for the source's model or, with `merge`, a whole model."""
+    request = job.request
     subject, plan = Subject(job.recipe, source), job.unlearning(method)
 
     def build(work: Workspace) -> None:
@@ -48,7 +50,13 @@ def unlearn(
             retain_after=after[cut:].mean().item(),
             vocabulary=len(subject.encoder.tokenizer),
         )
-        processes.on_main(lambda: _save(subject, model, adapter, outcome, work.out))
+
+        def save() -> None:
+            write_json(work.out / OUTCOME, asdict(outcome))
+            network = _exact(subject, adapter) if merge else model.network
+            (save_merged if merge else save_adapter)(network, subject.encoder.tokenizer, work.out)
+
+        processes.on_main(save)
 
     inputs = {
         "model": subject.training_identity(job.recipe.seed),
@@ -56,10 +64,11 @@ def unlearn(
         "retain": rows_digest(request.retain),
         "seed": seed,
         **asdict(plan),
+        **({"merged": True} if merge else {}),
     }
     folder = job.steps.ensure("unlearn", out, inputs, build)
     outcome = Outcome(**json.loads((folder / OUTCOME).read_text()))
-    return Source(source.name, str(folder)) if source.adapter else Source(str(folder)), outcome
+    return Source(str(folder)) if merge else Source(source.name, str(folder)), outcome
 
 
 def faults_of(recipe: Recipe, outcomes: dict[str, Outcome]) -> list[str]:
@@ -77,14 +86,9 @@ def faults_of(recipe: Recipe, outcomes: dict[str, Outcome]) -> list[str]:
     return faults
 
 
-def _save(subject: Subject, model: Model, adapter: Adapter, outcome: Outcome, out: Path) -> None:
-    write_json(out / OUTCOME, asdict(outcome))
-    if subject.source.adapter:
-        save_adapter(model.network, subject.encoder.tokenizer, out)
-        return
-    # Merge into the checkpoint's own weights: those in memory may have been rounded to bfloat16.
-    exact = subject.with_adapter(
-        load_network(subject.source, torch.float32, torch.device("cpu")), 0
-    )
-    Adapter(exact).weights.copy_(adapter.weights)
-    save_merged(exact, subject.encoder.tokenizer, out)
+def _exact(subject: Subject, adapter: Adapter) -> Any:
+    """The adapter on the checkpoint's own weights: those in memory may be rounded to bfloat16."""
+    network = load_network(subject.source, torch.float32, torch.device("cpu"))
+    network = subject.with_adapter(network, seed=0)
+    Adapter(network).weights.copy_(adapter.weights)
+    return network

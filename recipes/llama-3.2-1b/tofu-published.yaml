@@ -5,5 +5,5 @@ model:
   tokenizer: meta-llama/Llama-3.2-1B-Instruct
 finetune:
   enabled: false
-retrain:
+retrain:  # with another data.forget, name its retain95 or retain99 model here
   model: open-unlearning/tofu_Llama-3.2-1B-Instruct_retain90
