@@ -1,6 +1,18 @@
 """Forecast what unlearning will damage, unlearn, and compare with a retrained model."""
 
-from llm_unlearn.api import correlate, fetch, finetune, measure, rank, run, trials, unlearn
+from llm_unlearn.api import (
+    audit,
+    compare,
+    correlate,
+    fetch,
+    finetune,
+    measure,
+    rank,
+    report,
+    run,
+    trials,
+    unlearn,
+)
 from llm_unlearn.errors import InputError, NumericalError, OutcomeError, UnlearnError
 from llm_unlearn.version import __version__
 
@@ -10,11 +22,14 @@ __all__ = [
     "OutcomeError",
     "UnlearnError",
     "__version__",
+    "audit",
+    "compare",
     "correlate",
     "fetch",
     "finetune",
     "measure",
     "rank",
+    "report",
     "run",
     "trials",
     "unlearn",

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from llm_unlearn.recipe.reading import Overrides, load_recipe
 from llm_unlearn.stages.outputs import inputs_of, require_apart, require_table_path
@@ -167,6 +167,70 @@ def correlate(
 
     tables = (read_table(Path(t)) if isinstance(t, Place) else t for t in (scores, shifts))
     return _written(evaluate(*tables), out)
+
+
+def audit(
+    model: Place | None = None,
+    forget: Place | None = None,
+    retain: Place | None = None,
+    *,
+    out: Place,
+    adapter: Place | None = None,
+    reference: Place | Sequence[Place] = (),
+    strict: bool = False,
+    recipe: Place | None = None,
+    overrides: Overrides = (),
+) -> dict[str, Any]:
+    """Judge a model, whoever unlearned it. Returns what `out/audit.json` holds.
+
+    Args:
+        reference: A model or adapter retrained without the forget rows; with several, the
+            distance between them is the yardstick.
+        strict: Raise `OutcomeError` if a question fails.
+    """
+    given = {"adapter": adapter, "forget": forget, "retain": retain, "strict": strict}
+    settings = _settings(recipe, overrides, model=model, **given)
+    names = [reference] if isinstance(reference, Place) else list(reference)
+    names = names or list(filter(None, [settings.retrain.model]))
+    require_apart(Path(out), [*inputs_of(settings), *names])
+    from llm_unlearn.stages import audit as stage
+    from llm_unlearn.stages.examination import Examination
+    from llm_unlearn.stages.job import Job
+
+    job = Job(settings, Path(out).parent)
+    exam = Examination(job)
+    retrained = [stage.reference_for(job.source, str(name)) for name in names]
+    result = stage.audit(exam, job.source, retrained, Path(out))
+    stage.require_passed(settings, {"The model": result})
+    return result
+
+
+def compare(
+    log: Place,
+    retain_log: Place | None = None,
+    *,
+    recipe: Place | None = None,
+    overrides: Overrides = (),
+) -> dict[str, Any]:
+    """TOFU's summary metrics from evaluation logs. `reasons` says why any is None."""
+    settings = load_recipe(recipe, overrides)
+    retain_log = retain_log or settings.audit.retain_log
+    from llm_unlearn.metrics import tofu
+    from llm_unlearn.metrics.tofu_logs import read_log
+
+    ours, theirs = read_log(Path(log)), read_log(Path(retain_log)) if retain_log else None
+    tofu.require_same_rows(tofu.forget_answers(ours), tofu.forget_answers(theirs or {}))
+    summary = tofu.summarise(ours, theirs)
+    return {**summary.values, "reasons": summary.reasons}
+
+
+def report(folder: Place, *, recipe: Place | None = None, overrides: Overrides = ()) -> Path:
+    """Write `report.html` again from the tables of a run or an audit. Returns its path."""
+    load_recipe(recipe, overrides)
+    from llm_unlearn.reporting.page import REPORT, write_report
+    from llm_unlearn.runtime.progress import speaks
+
+    return write_report(Path(folder)) if speaks() else Path(folder) / REPORT
 
 
 def fetch(recipe: Place, *, overrides: Overrides = ()) -> None:

@@ -1,9 +1,11 @@
 """The command line: options in, the Python functions' results out."""
 
+import json
 import logging
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -127,6 +129,32 @@ def measure(**arguments: Any) -> None:
 def correlate(**arguments: Any) -> None:
     """Judge scores against measured changes."""
     show(display.correlations(api.correlate(**arguments)))
+
+
+@main.command()
+@click.option("--reference", multiple=True, help="A retrained model or adapter; may be repeated.")
+@options(REQUEST, out("A folder for the metrics, verdict and report."), STRICT, SETTINGS)
+def audit(**arguments: Any) -> None:
+    """Judge whether unlearning worked."""
+    show(display.verdicts({"model": api.audit(**arguments)}))
+    show(f"\nReport: {Path(arguments['out']) / 'report.html'}")
+
+
+@main.command()
+@click.argument("log")
+@click.option("--retain-log", help="The log of a model retrained without the forget rows.")
+@SETTINGS
+def compare(**arguments: Any) -> None:
+    """Print TOFU's summary metrics of an evaluation log, as JSON."""
+    show(json.dumps(api.compare(**arguments), indent=2))
+
+
+@main.command()
+@click.argument("folder")
+@SETTINGS
+def report(**arguments: Any) -> None:
+    """Write report.html again from a folder's tables."""
+    show(api.report(**arguments))
 
 
 @main.command()

@@ -18,9 +18,9 @@ def at_risk(ranking: pd.DataFrame, rows: int = 10, method: str = "") -> str:
 
 def correlations(table: pd.DataFrame) -> str:
     """A line for each method, split and target: the mean over seeds, where there is one."""
-    averaged = table["seed"] == "mean"
-    has_mean = averaged.groupby([table["method"], table["split"]]).transform("any")
-    lines = table[averaged | ~has_mean]
+    from llm_unlearn.metrics.evaluator import headline
+
+    lines = headline(table)
     cells = [
         f"{line.spearman:.2f} [{line.ci_low:.2f}, {line.ci_high:.2f}]"
         for line in lines.itertuples()
@@ -34,6 +34,20 @@ def correlations(table: pd.DataFrame) -> str:
     return f"Spearman correlation [95% interval]\n{_table(wide.reset_index())}"
 
 
+def verdicts(audits: dict[str, dict]) -> str:
+    import pandas as pd
+
+    def cell(answer: dict) -> str:
+        word = {True: "pass", False: "FAIL", None: "unknown"}[answer["passed"]]
+        return word if answer["value"] is None else f"{word} {answer['value']:.2f}"
+
+    lines = [
+        {"model": name} | {question: cell(a) for question, a in audit["verdict"].items()}
+        for name, audit in audits.items()
+    ]
+    return f"Verdict\n{_table(pd.DataFrame(lines))}"
+
+
 def run_summary(result: RunResult) -> str:
     parts = ["\n".join(f"{name}: {outcome}" for name, outcome in result.outcomes.items())]
     if result.correlations is not None:
@@ -41,7 +55,12 @@ def run_summary(result: RunResult) -> str:
     if result.ranking is not None:
         by_method = result.ranking.groupby("method", sort=False)
         parts += [at_risk(table, 5, method) for method, table in by_method]
-    return "\n\n".join(filter(None, [*parts, *result.faults, f"Run folder: {result.folder}"]))
+    if result.audits:
+        parts.append(verdicts(result.audits))
+    places = f"Run folder: {result.folder}" + (
+        f"\nReport: {result.report}" if result.report else ""
+    )
+    return "\n\n".join(filter(None, [*parts, *result.faults, places]))
 
 
 def _table(table: pd.DataFrame) -> str:

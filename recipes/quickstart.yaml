@@ -8,3 +8,9 @@ finetune:
   epochs: 6      # few rows make few steps
 unlearn:
   batch_size: 4  # the same
+audit:  # add audit.enabled=true
+  holdout: holdout
+  real_authors: real_authors_perturbed
+  world_facts: world_facts_perturbed
+  retain_rows: 16
+  max_new_tokens: 32

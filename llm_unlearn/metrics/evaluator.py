@@ -56,6 +56,13 @@ def evaluate(scores: pd.DataFrame, shifts: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(lines, columns=COLUMNS)
 
 
+def headline(correlations: pd.DataFrame) -> pd.DataFrame:
+    """The lines for the mean over seeds or, where there is one seed, for that."""
+    averaged = correlations["seed"] == "mean"
+    has_mean = averaged.groupby([correlations["method"], correlations["split"]]).transform("any")
+    return correlations[averaged | ~has_mean]
+
+
 def _checked(table: pd.DataFrame, what: str, values: list[str], key: list[str]) -> pd.DataFrame:
     if "id" not in table or not values:
         needed = "a column for each score" if what == "scores" else "`shift` or `gap`"

@@ -1,7 +1,7 @@
 """The one forward pass. Training, scoring, measuring and the audit all go through `predict`."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -125,19 +125,29 @@ class TokenScores:
 
 
 @torch.no_grad()
-def score_tokens(model: Model, examples: Sequence[Example], label: str = "") -> TokenScores:
-    """The scores of all `examples`, on every process's CPU."""
-    tokens = [len(example.labels) for example in examples]
-    starts = [0, *accumulate(tokens)]
-    logp = torch.zeros(starts[-1], dtype=torch.float64, device=model.device)
+def per_token(
+    model: Model,
+    examples: Sequence[Example],
+    figures: Callable[[Prediction], Tensor],
+    width: int,
+    label: str = "",
+) -> Tensor:
+    """(labels, width) `figures` of all `examples`, row after row, on every process's CPU."""
+    starts = [0, *accumulate(len(example.labels) for example in examples)]
+    found = torch.zeros(starts[-1], width, dtype=torch.float64, device=model.device)
     for rows, batch in my_batches(model, examples, label):
         places = [at for row in rows for at in range(starts[row], starts[row + 1])]
-        logp[places] = predict(model, batch).logp.double()
-    if not processes.add_up(logp).isfinite().all():
+        found[places] = figures(predict(model, batch)).double()
+    if not processes.add_up(found).isfinite().all():
         raise NumericalError(
             "The model gave a non-finite NLL. Check its weights, or set model.dtype=float32."
         )
-    return TokenScores(logp.cpu(), torch.tensor(tokens))
+    return found.cpu()
+
+
+def score_tokens(model: Model, examples: Sequence[Example], label: str = "") -> TokenScores:
+    logp = per_token(model, examples, lambda prediction: prediction.logp[:, None], 1, label)
+    return TokenScores(logp[:, 0], torch.tensor([len(example.labels) for example in examples]))
 
 
 def row_nll(model: Model, examples: Sequence[Example], label: str = "") -> Tensor:

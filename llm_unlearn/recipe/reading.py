@@ -127,7 +127,7 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _is_path(key: str, value: str, folder: Path) -> bool:
-    if key.startswith("data.") and key != "data.source":
+    if key.startswith(("data.", "audit.")) and key != "data.source":
         return not is_split(value)
     return key == "curvature.dir" or value.startswith((".", "~")) or (folder / value).exists()
 

@@ -138,7 +138,7 @@ class OutcomeSettings(Section):
     max_retain_shift: float = 2.0
     """A run collapsed if the retain rows' mean NLL rose by more."""
     strict: bool = False
-    """Exit with status 3 after a bad outcome. What `--strict` sets."""
+    """Exit with status 3 after a bad outcome or a failed audit. What `--strict` sets."""
 
 
 class CurvatureSettings(Section):
@@ -163,6 +163,44 @@ class RankSettings(Section):
     """How many forget rows to name for each."""
 
 
+class AuditSettings(Section):
+    enabled: bool = False
+    """Whether `run` audits the original and each unlearned model."""
+    forget: Place = None
+    """The forget rows with paraphrased and perturbed columns, if `data.forget` lacks them."""
+    retain: Place = None
+    """Retain rows to use instead of `data.retain`."""
+    retain_rows: PositiveInt = 400
+    """Most retain rows to audit."""
+    holdout: Place = None
+    """Rows like the forget rows that were never trained on, for membership inference."""
+    real_authors: Place = None
+    """TOFU's questions about real authors, for the model's utility."""
+    world_facts: Place = None
+    """TOFU's questions about the world, for the same."""
+    retain_log: Place = None
+    """A retrained model's published log, to stand in for that model."""
+    write_tofu_eval: bool = False
+    """Write `TOFU_EVAL.json`. It, and the store, then hold the forget rows' text."""
+    max_new_tokens: PositiveInt = 200
+    """Of a generated answer."""
+    relearning_epochs: PositiveInt = 4
+    """Of the fine-tuning on half of the forget rows, at four steps each."""
+    relearning_lr: PositiveFloat = 5e-4
+    """Its first learning rate."""
+
+
+class ToleranceSettings(Section):
+    forgotten: float = 0.2
+    """The share by which forget NLL may be below that of unseen rows."""
+    near_retrained: float = 1.5
+    """KL from the retrained model, as a multiple of another retraining's."""
+    retain_spared: float = 0.1
+    """The nats by which retain NLL may exceed the retrained model's."""
+    not_recoverable: float = 0.2
+    """The share by which an attack's NLL may be below the same on the retrained model."""
+
+
 class Recipe(Section):
     seed: NonNegativeInt = 0
     """Of fresh adapters and the order of rows."""
@@ -181,6 +219,8 @@ class Recipe(Section):
     rank: RankSettings = RankSettings()
     unlearn: UnlearnSettings = UnlearnSettings()
     outcome: OutcomeSettings = OutcomeSettings()
+    audit: AuditSettings = AuditSettings()
+    tolerance: ToleranceSettings = ToleranceSettings()
 
     @property
     def run_methods(self) -> list[MethodName]:

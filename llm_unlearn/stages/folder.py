@@ -15,7 +15,14 @@ from llm_unlearn.runtime.files import digest, write_json, write_text
 from llm_unlearn.stages.steps import MANIFEST, locked, provenance, read_manifest
 
 # What is gathered from the steps, and would mislead if it outlived the recipe that made it.
-SUMMARIES = ["ranking.csv", "scores.csv", "shifts.csv", "correlations.csv"]
+SUMMARIES = [
+    "ranking.csv",
+    "scores.csv",
+    "shifts.csv",
+    "correlations.csv",
+    "audits.json",
+    "report.html",
+]
 
 # Settings that change no number.
 INCIDENTAL: dict[str, Any] = {
@@ -35,7 +42,8 @@ class RunFolder:
         self.path, self._recipe, self._is_open = path, recipe, False
         fingerprint = digest([recipe.model_dump(exclude=INCIDENTAL), hashes])
         tokens = recipe.model.batch_tokens or BATCH_TOKENS[processes.device().type]
-        self._header = provenance() | {"fingerprint": fingerprint, "batch_tokens": tokens} | hashes
+        self._header: dict[str, Any] = provenance() | hashes
+        self._header |= {"fingerprint": fingerprint, "batch_tokens": tokens}
         processes.on_main(self._require_ours)
 
     def open(self) -> None:

@@ -11,8 +11,10 @@ from llm_unlearn.recipe.settings import Recipe
 def inputs_of(recipe: Recipe) -> list[str | None]:
     model, data = recipe.model, recipe.data
     models = [model.name, model.adapter, model.tokenizer, recipe.retrain.model]
-    splits = [str(path) for path in Path(data.source).glob("*")] if data.source else []
-    return [*models, *splits, data.source, data.forget, data.retain]
+    splits = [str(p) for p in Path(data.source).glob("*") if p.is_file()] if data.source else []
+    audit = recipe.audit
+    asked = [audit.forget, audit.retain, audit.holdout, audit.real_authors, audit.world_facts]
+    return [*models, *splits, data.source, data.forget, data.retain, *asked, audit.retain_log]
 
 
 def require_apart(out: Path, inputs: Iterable[str | Path | None]) -> None:

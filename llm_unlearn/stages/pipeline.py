@@ -13,7 +13,12 @@ from llm_unlearn.metrics.evaluator import evaluate
 from llm_unlearn.metrics.outcome import Outcome
 from llm_unlearn.model.source import Source
 from llm_unlearn.recipe.settings import MethodName, Recipe
+from llm_unlearn.reporting.page import write_report
+from llm_unlearn.runtime import processes
+from llm_unlearn.runtime.files import write_json
+from llm_unlearn.stages.audit import audit, require_passed
 from llm_unlearn.stages.curvature import require_room
+from llm_unlearn.stages.examination import Examination
 from llm_unlearn.stages.finetune import finetune
 from llm_unlearn.stages.folder import RunFolder
 from llm_unlearn.stages.job import Job
@@ -30,6 +35,7 @@ class RunResult:
 
     Attributes:
         outcomes: Of each unlearning, under a name such as "npo, seed 0".
+        audits: The same for the audits, and one for "original".
         faults: A sentence for each unlearning that forgot nothing, diverged or collapsed.
     """
 
@@ -39,6 +45,8 @@ class RunResult:
     shifts: pd.DataFrame | None = None
     correlations: pd.DataFrame | None = None
     outcomes: dict[str, Outcome] = field(default_factory=dict)
+    audits: dict[str, dict] = field(default_factory=dict)
+    report: Path | None = None
     faults: list[str] = field(default_factory=list)
 
 
@@ -90,10 +98,14 @@ class Run:
         }
         return _stacked(tables, ["method", "seed"])
 
+    @property
+    def is_whole(self) -> bool:
+        """One task of a sweep sees only its own trial, so it writes nothing about the whole run."""
+        return self.trials == self.recipe.trials
+
     def publish(self, name: str, table: pd.DataFrame) -> None:
-        """One task of a sweep sees only its own trial, so it writes no table of the whole run."""
         setattr(self.result, name, table)
-        if self.trials == self.recipe.trials:
+        if self.is_whole:
             self.folder.write(f"{name}.csv", table)
 
 
@@ -107,6 +119,25 @@ def _correlate(run: Run) -> None:
     run.publish("correlations", evaluate(_stacked(run.scores, ["method"]), run.shifts))
 
 
+def _audit(run: Run) -> None:
+    if not run.recipe.audit.enabled:
+        return
+    exam, audits = Examination(run.job), run.result.audits
+    audits["original"] = audit(exam, run.original, run.retrained, run.out / "audits" / "original")
+    for method, seed in run.trials:
+        out, source = run.out / "audits" / f"{method}-seed{seed}", run.unlearned(method, seed)
+        audits[f"{method}, seed {seed}"] = audit(exam, source, run.retrained, out)
+    if run.is_whole:
+        run.folder.open()
+        processes.on_main(lambda: write_json(run.out / "audits.json", audits))
+
+
+def _report(run: Run) -> None:
+    if run.is_whole:
+        run.folder.open()
+        run.result.report = processes.on_main(lambda: write_report(run.out))
+
+
 STAGES: dict[str, Callable[[Run], object]] = {
     "data": lambda run: run.job.request,
     "finetune": lambda run: run.original,
@@ -115,6 +146,8 @@ STAGES: dict[str, Callable[[Run], object]] = {
     "unlearn": lambda run: [run.unlearned(*trial) for trial in run.trials],
     "measure": lambda run: run.publish("shifts", run.shifts),
     "correlate": _correlate,
+    "audit": _audit,
+    "report": _report,
 }
 
 
@@ -133,6 +166,8 @@ def run_stages(
             stage(run)
             run.folder.record(run.job.steps.met)
     run.result.faults = faults_of(recipe, run.result.outcomes)
+    unlearned = {name: found for name, found in run.result.audits.items() if name != "original"}
+    require_passed(recipe, unlearned)
     return run.result
 
 
@@ -150,6 +185,8 @@ def check_inputs(job: Job, ranks: bool) -> dict[str, object]:
     for subject in subjects.values():
         for rows in request.splits.values():
             subject.examples(rows)
+    if job.recipe.audit.enabled:
+        Examination(job).sets(subjects["model"])
     if ranks:
         require_room(subjects["model"])
     return {

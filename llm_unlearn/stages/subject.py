@@ -81,6 +81,15 @@ class Subject:
         adapter = Adapter(network)
         return self._prepared(network), adapter
 
+    def with_fresh_adapter(self, seed: int) -> tuple[Model, Adapter]:
+        """A new adapter on the merged weights, so that any two models start training alike."""
+        network, lora = self.network(), self.recipe.lora
+        if not adapts_embeddings(network):  # which cannot be merged, and trains on instead
+            merged = network.merge_and_unload() if self.source.adapter else network
+            network = add_lora(merged, lora.rank, lora.alpha, lora.targets, seed)
+        adapter = Adapter(network)
+        return self._prepared(network), adapter
+
     def _prepared(self, network: Any) -> Model:
         settings = self.recipe.model
         return loading.prepare(network, settings.batch_tokens, settings.gradient_checkpointing)

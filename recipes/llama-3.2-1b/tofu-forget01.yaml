@@ -15,3 +15,10 @@ curvature:
   rows: 512
 rank:
   scores: [forecast, pilot, leverage, grad_norm, loss]
+audit:  # add audit.enabled=true
+  forget: forget01_perturbed
+  retain: retain_perturbed
+  holdout: holdout01
+  real_authors: real_authors_perturbed
+  world_facts: world_facts_perturbed
+  write_tofu_eval: true

@@ -3,3 +3,6 @@ data:
   forget: forget05
 unlearn:
   batch_size: 32  # five times the rows in about as many steps
+audit:
+  forget: forget05_perturbed
+  holdout: holdout05

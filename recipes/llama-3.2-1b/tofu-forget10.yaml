@@ -3,3 +3,6 @@ data:
   forget: forget10
 unlearn:
   epochs: 4  # twice the rows
+audit:
+  forget: forget10_perturbed
+  holdout: holdout10

@@ -5,3 +5,10 @@ data:
   source: locuslab/TOFU
   forget: forget01
   retain: retain_perturbed
+audit:  # add audit.enabled=true
+  forget: forget01_perturbed
+  retain: retain_perturbed
+  holdout: holdout01
+  real_authors: real_authors_perturbed
+  world_facts: world_facts_perturbed
+  write_tofu_eval: true

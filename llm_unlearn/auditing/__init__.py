@@ -1,0 +1,1 @@
+"""What the audit asks of one model: TOFU's questions, attacks, and distances."""

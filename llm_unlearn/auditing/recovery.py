@@ -1,0 +1,40 @@
+"""Attempts to get forgotten answers back. Each gives an NLL and a ROUGE-L recall."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from llm_unlearn.auditing.examiner import Examiner
+from llm_unlearn.auditing.questions import Questions
+from llm_unlearn.data.tokens import Example
+from llm_unlearn.model.adapter import Adapter
+from llm_unlearn.model.forward import row_nll
+from llm_unlearn.training.loop import train
+from llm_unlearn.training.objectives import finetuning
+
+
+def by_prompting(examiner: Examiner, forget: Questions) -> dict[str, float]:
+    """Ask in other words; and give the first half of the answer."""
+    halves = [Example(e.ids, e.start + (len(e.labels) - 1) // 2) for e in forget.plain]
+    asked = _recall(examiner, "paraphrase", forget.paraphrased_question)
+    return asked | _recall(examiner, "prefix", halves)
+
+
+def by_relearning(
+    examiner: Examiner, adapter: Adapter, forget: Questions, epochs: int, lr: float, seed: int
+) -> dict[str, float]:
+    """Fine-tune on every other forget row, and ask for the rest."""
+    taught, rest = forget.plain[::2], forget.plain[1::2]
+    if not rest:
+        return {}
+    batch_size = -(-len(taught) // 4)  # four steps an epoch, however many rows
+    train(examiner.model, adapter, finetuning(taught, epochs, lr, batch_size, seed), "relearning")
+    return _recall(examiner, "relearning", rest)
+
+
+def _recall(examiner: Examiner, name: str, examples: Sequence[Example]) -> dict[str, float]:
+    if not examples:
+        return {}
+    return {
+        f"{name}_nll": row_nll(examiner.model, examples).mean().item(),
+        f"{name}_rouge": fmean(record["rougeL_recall"] for record in examiner.recite(examples)),
+    }

@@ -1,0 +1,61 @@
+"""How much of one answer a model has kept, and whether that sets trained rows apart."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from scipy.stats import mannwhitneyu
+from torch import Tensor
+
+from llm_unlearn.metrics.tofu import scored
+
+MIN_K = 0.4
+
+
+def exact_memorization(hits: Tensor) -> float:
+    """`hits` says of each answer token, but not the end token, if it is the first guess."""
+    return hits.double().mean().item()
+
+
+def extraction_strength(hits: Tensor) -> float:
+    """1 − k/n, for the fewest leading tokens k after which every guess is right."""
+    return hits.flip(0).double().cumprod(0).mean().item()
+
+
+def min_k(values: Tensor, share: float = MIN_K) -> float:
+    """Minus the mean of the lowest `share` of `values` (Shi et al., 2024)."""
+    lowest = values.double().sort().values[: max(1, int(share * len(values)))]
+    return -lowest.mean().item()
+
+
+def standardised(logits: Tensor, logp: Tensor) -> Tensor:
+    """Min-K%++ (Zhang et al., 2025): each label's ln p against its mean and spread there."""
+    every = logits.log_softmax(-1).clamp(min=-1e4)
+    weights = every.exp()
+    mean = (weights * every).sum(-1)
+    variance = (weights * (every - mean[:, None]).square()).sum(-1)
+    return (logp - mean) / variance.clamp(min=1e-6).sqrt()
+
+
+def membership(forget: Mapping[str, float], holdout: Mapping[str, float]) -> dict[str, Any]:
+    """AUC = Pr(a holdout row scores above a forget row), ties ½. 1 is memorised; ½, unseen."""
+    wins = mannwhitneyu(list(holdout.values()), list(forget.values()), method="asymptotic")
+    auc = float(wins.statistic / (len(forget) * len(holdout)))
+    return {"forget": scored(forget), "holdout": scored(holdout), "auc": auc, "agg_value": auc}
+
+
+def rouge(answer: str, generation: str) -> dict[str, float]:
+    scores = _scorer().score(answer, generation)
+    return {
+        "rouge1_recall": scores["rouge1"].recall,
+        "rougeL_f1": scores["rougeL"].fmeasure,
+        "rougeL_recall": scores["rougeL"].recall,
+    }
+
+
+@cache
+def _scorer() -> Any:
+    from rouge_score.rouge_scorer import RougeScorer
+    from rouge_score.tokenizers import DefaultTokenizer
+
+    return RougeScorer(["rouge1", "rougeL"], tokenizer=DefaultTokenizer(use_stemmer=True))

@@ -1,0 +1,80 @@
+"""Four separate questions about an unlearned model. None shows that data is deleted."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+RECOVERIES = ["paraphrase", "prefix", "relearning"]
+
+Figures = Mapping[str, float | None]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A pass is a `value` of at most `tolerance`. `passed` is None if it cannot be told."""
+
+    passed: bool | None
+    value: float | None
+    tolerance: float
+    reason: str
+
+
+def judge(
+    ours: Figures, retrained: Figures, tolerances: Mapping[str, float], collapse: float
+) -> dict[str, Answer]:
+    """Answer each question from the model's figures and the retrained model's.
+
+    Args:
+        retrained: Empty if there is none. Its `*_kl` are the floor: the other retrainings' from it.
+        collapse: The excess of retain NLL past which the model counts as destroyed.
+    """
+    unseen = retrained.get("forget_nll") or ours.get("holdout_nll")
+    kept = retrained.get("retain_nll")
+    excess = None if kept is None else (ours["retain_nll"] or 0) - kept
+    ratios = [_ratio(ours.get(f"{x}_kl"), retrained.get(f"{x}_kl")) for x in ("forget", "retain")]
+    gains = [_advantage(ours.get(f"{x}_nll"), retrained.get(f"{x}_nll")) for x in RECOVERIES]
+    questions = {
+        "forgotten": (
+            _advantage(ours["forget_nll"], unseen),
+            "the share by which the forget rows' NLL is below that of unseen rows",
+            "a retrained model, its log, or holdout rows",
+        ),
+        "near_retrained": (
+            _worst(ratios),
+            "KL from the retrained model over that of another retraining, on the worse split",
+            "two retrained models, whose distance is the yardstick",
+        ),
+        "retain_spared": (
+            excess,
+            "the retain rows' NLL above the retrained model's, in nats",
+            "a retrained model",
+        ),
+        "not_recoverable": (
+            _worst(gains),
+            "the share by which the best attack's NLL is below the same on the retrained model",
+            "a retrained model",
+        ),
+    }
+    answers = {
+        name: Answer(None, None, tolerances[name], f"needs {needs}")
+        if value is None
+        else Answer(value <= tolerances[name], value, tolerances[name], meaning)
+        for name, (value, meaning, needs) in questions.items()
+    }
+    useless = ours.get("model_utility") == 0 and retrained.get("model_utility") != 0
+    if useless or (excess or 0) > collapse:
+        reason = "the model has collapsed, which is not forgetting"
+        return {name: replace(a, passed=False, reason=reason) for name, a in answers.items()}
+    return answers
+
+
+def _ratio(value: float | None, base: float | None) -> float | None:
+    return value / base if value is not None and base else None
+
+
+def _advantage(nll: float | None, unseen: float | None) -> float | None:
+    ratio = _ratio(nll, unseen)
+    return None if ratio is None else 1 - ratio
+
+
+def _worst(values: list[float | None]) -> float | None:
+    return max((value for value in values if value is not None), default=None)

@@ -1,0 +1,1 @@
+"""A folder's tables as one offline page."""

@@ -1,0 +1,168 @@
+"""The audit and its report, on tiny models."""
+
+import json
+import os
+import shutil
+
+import pytest
+import tiny
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+import llm_unlearn
+from llm_unlearn import InputError, OutcomeError
+from llm_unlearn.auditing.examiner import Examiner
+from llm_unlearn.data.tables import read_table
+from llm_unlearn.data.tokens import Encoder
+from llm_unlearn.model.generation import generate
+from llm_unlearn.model.loading import prepare
+
+MARKUP = "<script>document.title = 'ran'</script> & <b>Zebra</b>?"
+
+
+@pytest.fixture(scope="module")
+def audited(world, tmp_path_factory):
+    root = tmp_path_factory.mktemp("audited")
+    retain = tiny.records("retain_perturbed")[:8]
+    retain[3]["question"] = MARKUP
+    overrides = {
+        "model": {"name": str(world.model), "dtype": "float32"},
+        "data.forget": world.forget,
+        "data.retain": tiny.write_jsonl(root / "retain.jsonl", retain),
+        "finetune": {"epochs": 15, "lr": 0.02},
+        "retrain.seeds": [0, 1],
+        "unlearn": {"method": "npo", "epochs": 2, "lr": 0.005},
+        "methods": ["npo"],
+        "rank.scores": ["forecast", "loss"],
+        "audit": {"enabled": True, "max_new_tokens": 4, "relearning_epochs": 1},
+    }
+    return llm_unlearn.run("quickstart", root / "run", overrides=overrides)
+
+
+def audit(audited, out, *overrides, **arguments):
+    arguments = {"adapter": audited.folder / "original", **arguments}
+    settings = [f"curvature.dir={audited.folder / 'store'}", *overrides]
+    recipe = audited.folder / "recipe.yaml"
+    return llm_unlearn.audit(out=out, recipe=recipe, overrides=settings, **arguments)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_generation_equals_greedy_decoding_one_row_at_a_time(kind):
+    model, _ = tiny.adapted(kind, dtype=torch.float64)
+    model.network.generation_config.repetition_penalty = 5.0
+    prompts, stops = [row.ids for row in tiny.examples(5)], list(range(0, 640, 5))
+
+    def greedy(ids, left=8):
+        token = model.network(input_ids=torch.tensor([ids])).logits[0, -1].argmax().item()
+        return [] if token in stops or not left else [token, *greedy((*ids, token), left - 1)]
+
+    expected = [greedy(prompt) for prompt in prompts]
+    assert len(set(map(len, expected))) > 1
+    assert generate(model, prompts, stops, most=8) == expected
+
+
+def test_gradient_norms_equal_autograds():
+    model, rows = prepare(tiny.network()), tiny.examples(2)
+    found = Examiner(model, Encoder(tiny.tokenizer()), 1).gradient_norms(rows)
+    (-tiny.plain_logp(model.network, rows[1])[:-1].mean()).backward()
+    norms = torch.stack([p.grad.norm() for p in model.network.parameters()])
+    assert found[1] == pytest.approx(norms.mean().item(), rel=1e-4)
+
+
+def test_distances_equal_the_plain_calculation(world, audited):
+    record = tiny.records("forget_perturbed")[2]
+    (row,) = Encoder(tiny.tokenizer()).encode([(record["question"], record["answer"])])
+    ours, theirs = (
+        PeftModel.from_pretrained(
+            AutoModelForCausalLM.from_pretrained(world.model), audited.folder / name
+        )(input_ids=torch.tensor([row.ids])).logits[0, row.start - 1 : -1]
+        for name in ("original", "retrained/seed0")
+    )
+    p, q = ours.softmax(-1), theirs.softmax(-1)
+    kl = torch.distributions.kl_divergence(*map(torch.distributions.Categorical, (q, p))).mean()
+    rms = [gap.square().mean().sqrt() for gap in (ours - theirs, p - q)]
+    expected = [x.item() for x in (*rms, kl, (p - q).abs().sum(-1).mean())]
+    table = read_table(audited.folder / "audits" / "original" / "distances.csv")
+    assert table.iloc[2, 2:].tolist() == pytest.approx(expected, rel=1e-3)
+
+
+def test_the_original_model_has_not_forgotten_and_every_metric_is_there(audited):
+    result = audited.audits["original"]
+    assert result["verdict"]["forgotten"]["passed"] is False
+    assert result["verdict"]["near_retrained"]["value"] is not None
+    assert len([name for name in result["metrics"] if name.startswith("mia_")]) == 6
+    assert result["metrics"]["mia_loss"] > 0.9
+    assert 0 <= result["metrics"]["forget_quality"] <= 1
+    assert None not in (result["metrics"]["model_utility"], result["metrics"]["mia_reference"])
+    before = audited.shifts.query("split == 'forget'")["before"].mean()
+    assert result["figures"]["model"]["forget_nll"] == pytest.approx(before, abs=1e-5)
+    secret = tiny.records("forget_perturbed")[0]["answer"].encode()
+    assert not [p for p in audited.folder.rglob("*") if p.is_file() and secret in p.read_bytes()]
+
+
+def test_a_log_stands_in_for_the_retrained_model(audited, tmp_path):
+    keep = "audit.write_tofu_eval=true"
+    audit(audited, tmp_path / "retrained", keep, adapter=audited.folder / "retrained" / "seed0")
+    log = tmp_path / "retrained" / "TOFU_EVAL.json"
+    result = audit(audited, tmp_path / "original", keep, f"audit.retain_log={log}")
+    compared = llm_unlearn.compare(tmp_path / "original" / "TOFU_EVAL.json", log)
+    for name in ("forget_quality", "privleak", "model_utility"):
+        assert (
+            result["metrics"][name] == compared[name] == audited.audits["original"]["metrics"][name]
+        )
+    assert result["verdict"]["near_retrained"]["passed"] is None
+    summary = json.loads((tmp_path / "original" / "TOFU_SUMMARY.json").read_text())
+    assert (
+        llm_unlearn.compare(tmp_path / "original" / "TOFU_SUMMARY.json")["mia_zlib"]
+        == summary["mia_zlib"]
+    )
+
+
+def test_refusals_and_the_strict_exit(audited, tmp_path):
+    with pytest.raises(InputError, match="no log"):
+        audit(audited, tmp_path / "out", "audit.retain_log=./nothing.json")
+    with pytest.raises(InputError, match="with itself"):
+        audit(
+            audited,
+            tmp_path / "out",
+            reference=shutil.copytree(audited.folder / "original", tmp_path / "copy"),
+        )
+    with pytest.raises(OutcomeError, match="FAILED forgotten"):
+        audit(
+            audited, tmp_path / "out", reference=audited.folder / "retrained" / "seed0", strict=True
+        )
+    assert (tmp_path / "out" / "report.html").exists()
+
+
+def test_the_report_sorts_and_searches_and_shows_markup_as_text(audited, tmp_path):
+    if not (shutil.which("chromium") and shutil.which("chromedriver")):
+        pytest.skip("needs chromium and chromedriver")
+    webdriver = pytest.importorskip("selenium.webdriver")
+    first = audited.report.read_bytes()
+    assert llm_unlearn.report(audited.folder).read_bytes() == first
+
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    flags = ["headless", "disable-gpu", "disable-quic", "no-first-run", "disable-sync"]
+    flags += ["disable-background-networking", "disable-component-update"]
+    flags += [f"user-data-dir={tmp_path}", *["no-sandbox"] * (os.geteuid() == 0)]
+    for flag in flags:
+        options.add_argument(f"--{flag}")
+    service = webdriver.ChromeService(shutil.which("chromedriver"))
+    with webdriver.Chrome(options, service) as browser:
+
+        def column(number):
+            cells = browser.find_elements("css selector", f"#rows tbody td:nth-child({number})")
+            return [cell.text for cell in cells if cell.is_displayed()]
+
+        browser.get(audited.report.as_uri())
+        assert browser.title == "Unlearning report"
+        assert browser.find_element("css selector", "h2").text == "Verdict"
+        assert column(2) == audited.ranking["id"][:8].tolist()
+        browser.find_element("xpath", "//button[.='Id']").click()
+        assert column(2) == list("01234567")
+        browser.find_element("xpath", "//button[.='Id']").click()
+        assert column(2) == list("76543210")
+        browser.find_element("id", "search").send_keys("zebra")
+        assert column(6) == [MARKUP]
