@@ -20,6 +20,7 @@ from llm_unlearn.recipe.reading import load_recipe
 from llm_unlearn.runtime.allocator import keep_freed_memory
 from llm_unlearn.scores.forecast import rehearse
 from llm_unlearn.stages.job import Job
+from llm_unlearn.stages.planning import Planner
 from llm_unlearn.stages.subject import Subject
 
 
@@ -32,7 +33,8 @@ def main(folder, method, rows, controls):
     keep_freed_memory()
     job = Job(load_recipe(folder / "recipe.yaml"), folder)
     subject = Subject(job.recipe, Source(job.source.name, str(folder / "original")))
-    forget, retain = (subject.examples(split) for split in job.request.splits.values())
+    planner = Planner(job, subject, "unlearn")
+    forget, retain = planner.forget, planner.retain
     forget_at, retain_at = (
         {row.id: at for at, row in enumerate(split)} for split in job.request.splits.values()
     )
@@ -41,15 +43,16 @@ def main(folder, method, rows, controls):
     named = [frozenset(forget_at[name] for name in cell.split("; ")) for cell in top["blame"]]
 
     seed = job.recipe.seed
-    model, adapter = subject.trainable(seed)
+    model, adapter = planner.loaded
     before = row_nll(model, watched)
-    whole = job.unlearning(method).objective(forget, retain, row_nll(model, forget), seed)
+    whole = planner.objective(job.unlearning(method), seed, row_nll(model, forget))
 
     def shifts_without(left_out):
         term = whole.terms[0]
         batches = [[row for row in batch if row not in left_out] for batch in term.batches]
         objective = replace(whole, terms=[replace(term, batches=batches), whole.terms[1]])
-        with adapter.displaced(rehearse(model, adapter, objective, f"without {sorted(left_out)}")):
+        moved, _ = rehearse(model, adapter, objective, f"without {sorted(left_out)}")
+        with adapter.displaced(moved):
             return (row_nll(model, watched) - before).numpy()
 
     generator = np.random.default_rng(0)

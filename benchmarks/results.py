@@ -13,9 +13,7 @@ from llm_unlearn.data.tables import read_table
 
 
 def show(title, table):
-    lines = [list(table.columns), ["---"] * table.shape[1], *table.to_numpy().tolist()]
-    print(f"\n{title}\n")
-    print("\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines))
+    print(f"\n{title}\n\n{table.to_markdown(index=False)}")
 
 
 def by_method(lines, index, cell):

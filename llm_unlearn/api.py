@@ -3,36 +3,44 @@
 Each takes `recipe`, a YAML file or a shipped recipe's name, and `overrides`, either a mapping from
 dotted keys to values or a list of `key=value` strings. Its own arguments win over both.
 
+A model is a folder, a hub name, or a loaded model with its `tokenizer`. Rows are a file, a
+DataFrame or a `datasets.Dataset`. In place of `forget` and `retain`, give all rows as `data`, and
+`forget_ids` or `forget_where`.
+
 The stages are imported late, so that `--help` and a mistake in a recipe need no torch.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from llm_unlearn.recipe.reading import Overrides, load_recipe
-from llm_unlearn.stages.outputs import inputs_of, require_apart, require_table_path
+from llm_unlearn.stages.call import Call, is_place
+from llm_unlearn.stages.outputs import require_table_path
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from llm_unlearn.metrics.outcome import Outcome
-    from llm_unlearn.recipe.settings import Recipe
     from llm_unlearn.stages.pipeline import RunResult
 
 Place = str | Path
+Model = Any
+Rows = Any
 
-KEY_OF = {
-    "model": "model.name",
-    "adapter": "model.adapter",
-    "forget": "data.forget",
-    "retain": "data.retain",
-    "method": "unlearn.method",
-    "strict": "outcome.strict",
-}
+
+class ModelParts(TypedDict, total=False):
+    adapter: Place | None
+    tokenizer: Any
+
+
+class RequestParts(ModelParts, total=False):
+    data: Rows
+    forget_ids: Place | Sequence[str | int] | None
+    forget_where: Mapping[str, Any] | None
+    earlier: Rows
 
 
 def run(
@@ -48,106 +56,109 @@ def run(
 
     Args:
         trial: Unlearn and measure only this one of `trials(recipe)`.
-        strict: Raise `OutcomeError` if an unlearning forgot nothing, diverged or collapsed.
+        strict: Raise `OutcomeError` after a bad outcome or a failed audit.
     """
-    settings = _settings(recipe, overrides, strict=strict)
-    require_apart(Path(out), inputs_of(settings))
+    call = Call(recipe, overrides, strict=strict).into_folder(out)
     from llm_unlearn.stages.pipeline import run_stages
 
-    return run_stages(settings, Path(out), stages, trial)
+    return run_stages(call.recipe, Path(out), stages, trial)
 
 
 def finetune(
-    model: Place | None,
-    data: Place,
+    model: Model,
+    data: Rows,
     out: Place,
     *,
+    tokenizer: Any = None,
     recipe: Place | None = None,
     overrides: Overrides = (),
 ) -> Path:
     """Fine-tune a LoRA adapter on `data`. Returns its folder, which has its tokenizer too."""
-    settings = _settings(recipe, overrides, model=model)
-    require_apart(Path(out), [*inputs_of(settings), data])
+    call = Call(recipe, overrides, model=model, data=data, tokenizer=tokenizer).into_folder(out)
     from llm_unlearn.stages import finetune as stage
-    from llm_unlearn.stages.job import Job
 
-    job = Job(settings, Path(out).parent)
-    stage.finetune(job, job.rows(str(data)), settings.seed, Path(out))
+    with call.job() as job:
+        stage.finetune(job, job.table, job.recipe.seed, Path(out))
     return Path(out)
 
 
 def rank(
-    model: Place | None = None,
-    forget: Place | None = None,
-    retain: Place | None = None,
+    model: Model = None,
+    forget: Rows = None,
+    retain: Rows = None,
     out: Place | None = None,
     *,
-    adapter: Place | None = None,
     method: str | None = None,
     recipe: Place | None = None,
     overrides: Overrides = (),
+    **parts: Unpack[RequestParts],
 ) -> pd.DataFrame:
     """Rank rows by how much unlearning is expected to raise their NLL. Changes no model."""
-    given = {"adapter": adapter, "forget": forget, "retain": retain, "method": method}
-    settings = _settings(recipe, overrides, model=model, **given)
-    if out:
-        require_table_path(Path(out), inputs_of(settings))
-    from llm_unlearn.runtime.processes import shared_scratch
-    from llm_unlearn.stages.job import Job
+    given = {"model": model, "forget": forget, "retain": retain, "method": method}
+    call = Call(recipe, overrides, **given, **parts).into_table(out)
     from llm_unlearn.stages.rank import Ranker, ranking
 
-    with nullcontext(Path(out).parent) if out else shared_scratch() as home:
-        job = Job(settings, home)
-        scores = Ranker(job, job.source).scores(settings.unlearn.method)
+    with call.job() as job:
+        scores = Ranker(job, job.source).scores(job.recipe.unlearn.method)
         return _written(ranking(job, scores), out)
 
 
 def unlearn(
-    model: Place | None = None,
-    forget: Place | None = None,
-    retain: Place | None = None,
+    model: Model = None,
+    forget: Rows = None,
+    retain: Rows = None,
     *,
     out: Place,
-    adapter: Place | None = None,
     method: str | None = None,
     strict: bool = False,
     recipe: Place | None = None,
     overrides: Overrides = (),
+    **parts: Unpack[RequestParts],
 ) -> Outcome:
     """Unlearn `forget`. With an adapter `out` is an adapter; without, a merged model."""
-    given = {"adapter": adapter, "forget": forget, "retain": retain, "method": method}
-    settings = _settings(recipe, overrides, model=model, strict=strict, **given)
-    require_apart(Path(out), inputs_of(settings))
+    given = {"model": model, "forget": forget, "retain": retain, "method": method}
+    call = Call(recipe, overrides, strict=strict, **given, **parts).into_folder(out)
     from llm_unlearn.stages import unlearn as stage
-    from llm_unlearn.stages.job import Job
 
-    job, chosen = Job(settings, Path(out).parent), settings.unlearn.method
-    merge = not settings.model.adapter  # a separate adapter could simply be taken off again
-    _, outcome = stage.unlearn(job, job.source, chosen, settings.seed, Path(out), merge)
-    stage.faults_of(settings, {chosen: outcome})
+    with call.job() as job:
+        chosen, seed = job.recipe.unlearn.method, job.recipe.seed
+        merge = not job.source.adapter  # a separate adapter could simply be taken off again
+        _, outcome = stage.unlearn(job, job.source, chosen, seed, Path(out), merge)
+    stage.faults_of(call.recipe, {chosen: outcome})
     return outcome
 
 
-def measure(
-    model: Place | None,
-    data: Place,
-    out: Place | None = None,
+def export(
+    model: Model,
+    out: Place,
     *,
-    adapter: Place | None = None,
     recipe: Place | None = None,
     overrides: Overrides = (),
+    **parts: Unpack[ModelParts],
+) -> Path:
+    """Merge an adapter into its model, in float32. Returns the folder."""
+    call = Call(recipe, overrides, model=model, **parts).into_folder(out)
+    from llm_unlearn.stages import export as stage
+
+    with call.job() as job:
+        return stage.export(job, Path(out))
+
+
+def measure(
+    model: Model,
+    data: Rows,
+    out: Place | None = None,
+    *,
+    recipe: Place | None = None,
+    overrides: Overrides = (),
+    **parts: Unpack[ModelParts],
 ) -> pd.DataFrame:
     """Each row's mean NLL, in nats, over its answer and the end-of-turn token."""
-    settings = _settings(recipe, overrides, model=model, adapter=adapter)
-    if out:
-        require_table_path(Path(out), [*inputs_of(settings), data])
+    call = Call(recipe, overrides, model=model, data=data, **parts).into_table(out)
     from llm_unlearn.stages import measure as stage
-    from llm_unlearn.stages.job import Job
-    from llm_unlearn.stages.subject import Subject
 
-    job = Job(settings, Path())
-    rows, subject = job.rows(str(data)), Subject(settings, job.source)
-    return _written(stage.measure(subject, rows), out)
+    with call.job() as job:
+        return _written(stage.measure(job), out)
 
 
 def correlate(
@@ -161,25 +172,28 @@ def correlate(
     """Spearman's correlation of each score with `shift` and `gap`, wherever they were made."""
     load_recipe(recipe, overrides)
     if out:
-        require_table_path(Path(out), [t for t in (scores, shifts) if isinstance(t, Place)])
-    from llm_unlearn.data.tables import read_table
+        require_table_path(Path(out), filter(is_place, (scores, shifts)))
+    from llm_unlearn.data.tables import read_table, write_table
     from llm_unlearn.metrics.evaluator import evaluate
+    from llm_unlearn.runtime.progress import speaks
 
-    tables = (read_table(Path(t)) if isinstance(t, Place) else t for t in (scores, shifts))
-    return _written(evaluate(*tables), out)
+    table = evaluate(*(read_table(Path(t)) if is_place(t) else t for t in (scores, shifts)))
+    if out and speaks():
+        write_table(table, Path(out))
+    return table
 
 
 def audit(
-    model: Place | None = None,
-    forget: Place | None = None,
-    retain: Place | None = None,
+    model: Model = None,
+    forget: Rows = None,
+    retain: Rows = None,
     *,
     out: Place,
-    adapter: Place | None = None,
     reference: Place | Sequence[Place] = (),
     strict: bool = False,
     recipe: Place | None = None,
     overrides: Overrides = (),
+    **parts: Unpack[RequestParts],
 ) -> dict[str, Any]:
     """Judge a model, whoever unlearned it. Returns what `out/audit.json` holds.
 
@@ -188,20 +202,19 @@ def audit(
             distance between them is the yardstick.
         strict: Raise `OutcomeError` if a question fails.
     """
-    given = {"adapter": adapter, "forget": forget, "retain": retain, "strict": strict}
-    settings = _settings(recipe, overrides, model=model, **given)
+    given = {"model": model, "forget": forget, "retain": retain, "strict": strict}
     names = [reference] if isinstance(reference, Place) else list(reference)
-    names = names or list(filter(None, [settings.retrain.model]))
-    require_apart(Path(out), [*inputs_of(settings), *names])
+    call = Call(recipe, overrides, **given, **parts).into_folder(out, *names)
+    from llm_unlearn.model.source import reference_for
     from llm_unlearn.stages import audit as stage
     from llm_unlearn.stages.examination import Examination
-    from llm_unlearn.stages.job import Job
 
-    job = Job(settings, Path(out).parent)
-    exam = Examination(job)
-    retrained = [stage.reference_for(job.source, str(name)) for name in names]
-    result = stage.audit(exam, job.source, retrained, Path(out))
-    stage.require_passed(settings, {"The model": result})
+    with call.job() as job:
+        exam = Examination(job)
+        names = names or list(filter(None, [job.recipe.retrain.model]))
+        retrained = [reference_for(job.source, str(name)) for name in names]
+        result = stage.audit(exam, job.source, retrained, Path(out))
+    stage.require_passed(call.recipe, {"The model": result})
     return result
 
 
@@ -239,17 +252,12 @@ def fetch(recipe: Place, *, overrides: Overrides = ()) -> None:
     from llm_unlearn.stages.job import Job
     from llm_unlearn.stages.pipeline import check_inputs
 
-    check_inputs(Job(settings, Path()), ranks=False)
+    check_inputs(Job(settings, Path(), keeps_downloads=True), stages=())
 
 
 def trials(recipe: Place, *, overrides: Overrides = ()) -> list[tuple[str, int]]:
     """The (method, seed) pairs that `run` unlearns with, in the order that `trial` counts."""
     return list(load_recipe(recipe, overrides).trials)
-
-
-def _settings(recipe: Place | None, overrides: Overrides, **arguments: object) -> Recipe:
-    given = {KEY_OF[name]: value for name, value in arguments.items() if value not in (None, False)}
-    return load_recipe(recipe, overrides, given)
 
 
 def _written(table: pd.DataFrame, out: Place | None) -> pd.DataFrame:

@@ -67,19 +67,38 @@ def out(meaning: str) -> Callable:
     return click.option("--out", required=True, metavar="PATH", help=meaning)
 
 
+def conditions(_context: Any, _option: Any, given: tuple[str, ...]) -> dict[str, list[str]] | None:
+    found: dict[str, list[str]] = {}
+    for column, _, value in (text.partition("=") for text in given):
+        if not value:
+            raise click.BadParameter("Write COLUMN=VALUE, as in customer=c17.")
+        found.setdefault(column, []).append(value)
+    return found or None
+
+
 OVERRIDES = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 SETTINGS = options(click.option("--recipe", help="A YAML file or a shipped recipe."), OVERRIDES)
 RECIPE = options(click.argument("recipe"), OVERRIDES)
 MODEL = click.option("--model", help="A causal language model: a folder or a hub name.")
 ADAPTER = click.option("--adapter", help="A PEFT adapter for the model.")
-DATA = click.option("--data", required=True, help="A file of questions and answers.")
-METHOD = click.option("--method", help="graddiff, npo (the default) or simnpo.")
+DATA = click.option("--data", required=True, help="A file of rows.")
+METHOD = click.option("--method", help="gentle (the default), npo, graddiff, simnpo and others.")
 STRICT = click.option("--strict", is_flag=True, help="Exit with status 3 after a bad outcome.")
 REQUEST = options(
     MODEL,
     ADAPTER,
     click.option("--forget", help="A file of the rows to forget."),
     click.option("--retain", help="A file of the rows to keep."),
+    click.option("--data", help="Instead of those two, one file of all rows, and one of the next."),
+    click.option("--forget-ids", metavar="FILE", help="The ids to forget, one a line."),
+    click.option(
+        "--forget-where",
+        multiple=True,
+        callback=conditions,
+        metavar="COLUMN=VALUE",
+        help="Forget the rows that have this value; may be repeated.",
+    ),
+    click.option("--earlier", help="A file of rows that must stay forgotten."),
 )
 
 
@@ -112,6 +131,13 @@ def rank(**arguments: Any) -> None:
 def unlearn(**arguments: Any) -> None:
     """Make a model forget rows."""
     show(api.unlearn(**arguments))
+
+
+@main.command()
+@options(MODEL, ADAPTER, out("The merged model's folder."), SETTINGS)
+def export(**arguments: Any) -> None:
+    """Merge an adapter into its model."""
+    show(api.export(**arguments))
 
 
 @main.command()

@@ -1,18 +1,32 @@
-# A whole run on a laptop, on model-written rows about invented people.
+# A whole run on a laptop, on model-written rows about invented people. All is cut to save time.
 extends: smollm2-135m/base.yaml
 data:
   source: ../data/quickstart
   forget: forget_perturbed
   retain: retain_perturbed
 finetune:
-  epochs: 6      # few rows make few steps
-rank:
-  scores: [forecast, leverage, grad_norm, loss]  # `pilot` would take another minute
-unlearn:
+  epochs: 4
   batch_size: 4  # few rows make few steps
-audit:  # add audit.enabled=true
+curvature:
+  rows: 24
+rank:
+  scores: [forecast, loss]
+  explain: 3
+unlearn:
+  batch_size: 4
+  stability: false
+  alternatives: perturbed_answer
+  per_method:
+    gentle: {batch_size: 8, retain_ratio: 1}
+    graddiff: &brisk {epochs: 3, lr: 3.0e-4}
+    npo: *brisk
+    simnpo: *brisk
+audit:
+  enabled: true
+  methods: [gentle]
   holdout: holdout
   real_authors: real_authors_perturbed
   world_facts: world_facts_perturbed
-  retain_rows: 16
-  max_new_tokens: 32
+  retain_rows: 8
+  max_new_tokens: 24
+  relearning_epochs: 2

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,6 +18,12 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 # Tests compare numbers closely, so they do not let the hardware choose bfloat16.
 SMALL = ["model.dtype=float32", "lora.rank=4", "lora.alpha=8"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_collections():
+    """Each load of a model collects garbage, which need not walk the imported libraries."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -46,7 +53,7 @@ model: {{name: "{world.model}", dtype: float32}}
 data: {{forget: "{world.forget}", retain: "{world.retain}"}}
 lora: {{rank: 4, alpha: 8}}
 finetune: {{epochs: 4, lr: 0.02}}
-unlearn: {{epochs: 3, lr: 0.01, batch_size: 3}}
+unlearn: {{method: npo, epochs: 3, lr: 0.01, batch_size: 3}}
 """)
     return path
 

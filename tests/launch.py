@@ -1,4 +1,4 @@
-"""Real processes over gloo, started as a user would start them."""
+"""Commands, and real processes over gloo, started as a user would start them."""
 
 import os
 import subprocess
@@ -6,9 +6,17 @@ import sys
 import time
 
 import torch
+from click.testing import CliRunner
 from safetensors.torch import load_file
 
+from llm_unlearn import cli
+
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
+
+
+def command(*arguments):
+    """A command in this process."""
+    return CliRunner().invoke(cli.main, list(map(str, arguments)), catch_exceptions=False)
 
 
 def start(processes, *arguments, on_gpu=False):

@@ -30,12 +30,12 @@ def audited(world, tmp_path_factory):
         "model": {"name": str(world.model), "dtype": "float32"},
         "data.forget": world.forget,
         "data.retain": tiny.write_jsonl(root / "retain.jsonl", retain),
-        "finetune": {"epochs": 15, "lr": 0.02},
+        "finetune": {"epochs": 15, "lr": 0.02, "batch_size": 8},
         "retrain.seeds": [0, 1],
-        "unlearn": {"method": "npo", "epochs": 2, "lr": 0.005},
+        "unlearn.per_method.npo": {"epochs": 2, "lr": 0.005},
         "methods": ["npo"],
         "rank.scores": ["forecast", "loss"],
-        "audit": {"enabled": True, "max_new_tokens": 4, "relearning_epochs": 1},
+        "audit": {"methods": ["npo"], "max_new_tokens": 4, "relearning_epochs": 1},
     }
     return llm_unlearn.run("quickstart", root / "run", overrides=overrides)
 
@@ -47,11 +47,11 @@ def audit(audited, out, *overrides, **arguments):
     return llm_unlearn.audit(out=out, recipe=recipe, overrides=settings, **arguments)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_generation_equals_greedy_decoding_one_row_at_a_time(kind):
-    model, _ = tiny.adapted(kind, dtype=torch.float64)
+@pytest.mark.parametrize(("kind", "changes"), [shape[:2] for shape in tiny.SHAPES])
+def test_generation_equals_greedy_decoding_one_row_at_a_time(kind, changes):
+    model, _ = tiny.adapted(kind, dtype=torch.float64, **changes)
     model.network.generation_config.repetition_penalty = 5.0
-    prompts, stops = [row.ids for row in tiny.examples(5)], list(range(0, 640, 5))
+    prompts, stops = [row.ids for row in tiny.examples(11)], list(range(0, 640, 5))
 
     def greedy(ids, left=8):
         token = model.network(input_ids=torch.tensor([ids])).logits[0, -1].argmax().item()
@@ -59,12 +59,35 @@ def test_generation_equals_greedy_decoding_one_row_at_a_time(kind):
 
     expected = [greedy(prompt) for prompt in prompts]
     assert len(set(map(len, expected))) > 1
-    assert generate(model, prompts, stops, most=8) == expected
+    assert generate(model, prompts, stops, [8] * len(prompts)) == expected
+    model.batch_tokens = 8  # four rows at a time, so that others wait for a place
+    assert generate(model, prompts, stops, [8] * len(prompts)) == expected
+
+
+@pytest.mark.parametrize("most", [3, 60])
+def test_reciting_from_the_known_opening_equals_generating_from_the_prompt(world, most):
+    plain = AutoModelForCausalLM.from_pretrained(world.model)
+    model, encoder = (
+        prepare(PeftModel.from_pretrained(plain, world.adapter)),
+        Encoder(tiny.tokenizer()),
+    )
+    rows = encoder.encode(
+        [(r["question"], r["answer"]) for r in tiny.records("retain_perturbed")[:6]]
+    )
+    said = generate(model, [row.prompt for row in rows], [encoder.end], [most] * 6)
+    # Rows whose labels are the model's own words are known by heart, wholly or up to a wrong token.
+    rows[0] = tiny.Example((*rows[0].prompt, *said[0], encoder.end), rows[0].start)
+    rows[1] = tiny.Example((*rows[1].prompt, *said[1][:2], 5, 6), rows[1].start)
+    examiner = Examiner(model, encoder, most)
+    found = [record["generation"] for record in examiner.recite(examiner.read(rows))]
+    assert found == [
+        encoder.tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in said
+    ]
 
 
 def test_gradient_norms_equal_autograds():
     model, rows = prepare(tiny.network()), tiny.examples(2)
-    found = Examiner(model, Encoder(tiny.tokenizer()), 1).gradient_norms(rows)
+    _, found = Examiner(model, Encoder(tiny.tokenizer()), 1).probe(rows)
     (-tiny.plain_logp(model.network, rows[1])[:-1].mean()).backward()
     norms = torch.stack([p.grad.norm() for p in model.network.parameters()])
     assert found[1] == pytest.approx(norms.mean().item(), rel=1e-4)

@@ -8,20 +8,16 @@ import sys
 import pytest
 import tiny
 import torch
-from click.testing import CliRunner
+from launch import command
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import llm_unlearn
-from llm_unlearn import InputError, cli
+from llm_unlearn import InputError
 from llm_unlearn.data.tables import read_table
 
 FORGETS = ["unlearn.lr=0.005", "unlearn.epochs=3"]
-
-
-def command(*arguments):
-    return CliRunner().invoke(cli.main, list(map(str, arguments)), catch_exceptions=False)
 
 
 def request(world):
@@ -66,7 +62,7 @@ def test_without_an_adapter_the_result_is_a_merged_model_that_keeps_small_update
     world, tmp_path, monkeypatch, dtype
 ):
     """The same training from an equal, saved, fresh adapter must give the same logits."""
-    settings = [*world.overrides, f"model.dtype={dtype}", "unlearn.lr=1e-4", "unlearn.epochs=2"]
+    settings = [*world.overrides, f"model.dtype={dtype}", "unlearn={method: npo, lr: 1e-4}"]
     tied = tiny.save(tmp_path / "tied", tie_word_embeddings=True)
     rounded = AutoModelForCausalLM.from_pretrained(tied, dtype=dtype)
     fresh = tiny.add_lora(rounded, 4, 8, "all-linear", seed=0)
@@ -164,6 +160,13 @@ def test_models_that_would_give_wrong_numbers_are_refused(world, tmp_path):
     refused("does not fit", tiny.save(tmp_path / "flat", num_hidden_layers=1), world.adapter)
     refused("was trained on", tiny.save(tmp_path / "wide", hidden_size=64), world.adapter)
     refused("tokens that the model lacks", tiny.save(tmp_path / "mute", vocab_size=300))
+    refused("made for other weights", tiny.save(tmp_path / "twin", seed=1), world.adapter)
+    refused("looks at later tokens", tiny.save(tmp_path / "bert", "bert"))
+    config = tiny.AutoConfig.from_pretrained(tiny.save(tmp_path / "cut"), num_hidden_layers=1)
+    config.save_pretrained(tmp_path / "cut")
+    refused("configuration leaves out", tmp_path / "cut")
+    (tmp_path / "cut" / "config.json").write_text("{")
+    refused("Could not (read the configuration|load the tokenizer)", tmp_path / "cut")
     tiny.network().save_pretrained(tmp_path / "bare")
     refused("tokenizer", tmp_path / "bare")
     weights = tiny.save(tmp_path / "torn") / "model.safetensors"

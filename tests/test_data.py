@@ -3,16 +3,21 @@
 import csv
 import errno
 import fcntl
+import io
 import json
+from datetime import date
 
 import datasets
+import openpyxl
 import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_unlearn.data.draws import epochs_of, partners_for
-from llm_unlearn.data.rows import Request, sample, to_rows
+from llm_unlearn.data.records import to_rows
+from llm_unlearn.data.request import Request
+from llm_unlearn.data.rows import sample
 from llm_unlearn.data.sources import load_rows
 from llm_unlearn.data.splits import complement
 from llm_unlearn.data.tables import read_table, write_table
@@ -20,6 +25,28 @@ from llm_unlearn.errors import InputError
 
 CLEAN = [("0", "Code, please?", "007"), ("1", "Où?", "NA")]
 RECORDS = [{"question": question, "answer": answer} for _, question, answer in CLEAN]
+
+
+def workbook(*sheets, number_format=None, merge=None):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    for lines in sheets:
+        sheet = book.create_sheet()
+        for line in lines:
+            sheet.append(line)
+    if number_format:
+        sheet["B2"].number_format = number_format
+    if merge:
+        sheet.merge_cells(merge)
+    book.save(file)
+    return file.getvalue()
+
+
+def sheet(answer):
+    return [["question", "answer"], ["SECRET", answer]]
+
+
+def chat(*roles):
+    return json.dumps({"messages": [{"role": role, "content": "SECRET"} for role in roles]})
 
 
 def read(tmp_path, name, content):
@@ -37,7 +64,9 @@ def read(tmp_path, name, content):
         ("a.csv", 'question,answer\n"Code, please?",007\nOù?,NA\n'),
         ("excel.CSV", "\ufeff Question ;ANSWER;\r\nCode, please?;007;\r\n;;\r\nOù?;NA;\r\n"),
         ("a.tsv", "question\tanswer\nCode, please?\t007\nOù?\tNA\n"),
-        ("a.parquet", pd.DataFrame(RECORDS).to_parquet()),
+        ("a.parquet", pd.DataFrame([*RECORDS, {}]).to_parquet()),
+        ("title.csv", "sep=;\nExport, May\n\nquestion;answer\nCode, please?;007\nOù?;NA\n"),
+        ("a.xlsx", workbook([["Export"], [], ["Question ", "Answer"], *(r[1:] for r in CLEAN)])),
     ],
     ids=lambda value: value if len(value) < 12 else "",
 )
@@ -62,13 +91,61 @@ def test_files_as_people_save_them_give_the_same_rows(tmp_path, name, content):
         ("a.json", '["SECRET"]', "not objects"),
         ("a.parquet", "SECRET", "not a whole Parquet"),
         ("a.docx", "SECRET", "Save it as one of"),
+        ("a.csv", "SECRET,b\nquestion,answer\nc,d\n", "lines 1 are above the column names"),
+        ("a.csv", "question,answer\nSECRET,b\nquestion,answer\n", "repeat the column names"),
+        ("a.csv", "question,answer,\nSECRET, b,c\n", "lines 2 do not have"),
+        ("a.jsonl", '{"question": "a", "answer": "SECRET", "answer": "b"}', "repeats a key"),
+        ("a.json", "[" * 100_000, "nests"),
+        ("a.jsonl", json.dumps({"text": "SECRET" * 400_000}), "over 2,000,000 characters"),
+        ("a.jsonl", '{"messages": ["SECRET"]}', "a `role` and a `content`"),
+        ("a.jsonl", chat("user", "assistant", "user"), "does not end"),
+        ("a.jsonl", chat("tool", "user", "assistant"), "a role other than"),
+        ("a.xlsx", "SECRET", "not a whole"),
+        ("a.xlsx", workbook(sheet(7), number_format="000"), "FormattedNumber. Store it as text"),
+        ("a.xlsx", workbook(sheet(date(2020, 1, 2))), "datetime. Store it as text"),
+        ("a.xlsx", workbook(sheet("#N/A")), "SpreadsheetError"),
+        ("a.xlsx", workbook(sheet("a"), sheet("b")), "in the sheets"),
     ],
+    ids=lambda value: value if len(value) < 30 else "",
 )
 def test_a_bad_file_is_named_without_its_text(tmp_path, name, content, message):
     with pytest.raises(InputError, match=message) as caught:
         read(tmp_path, name, content)
     assert name in str(caught.value)
     assert "SECRET" not in str(caught.value)
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with (tmp_path / "a.csv").open("wb") as file:
+        file.truncate(2**31 + 1)
+    with pytest.raises(InputError, match="over 2 GiB"):
+        load_rows(str(tmp_path / "a.csv"))
+
+
+def test_a_merged_cell_counts_for_each_of_its_rows(tmp_path):
+    lines = [["customer", "text"], [17, "a"], [None, 2.5]]
+    (tmp_path / "a.xlsx").write_bytes(workbook(lines, merge="A2:A3"))
+    found = [(row.extra["customer"], row.answer) for row in load_rows(str(tmp_path / "a.xlsx"))]
+    assert found == [("17", "a"), ("17", "2.5")]
+
+
+CELL = st.text("ab07 ,;\t\n\"'éЖ字", min_size=1, max_size=8).map(str.strip).filter(bool)
+
+
+@given(st.lists(st.tuples(CELL, CELL), min_size=1, max_size=4), st.sampled_from(",;\t"))
+def test_any_cells_come_back_from_any_kind_of_file(tmp_path_factory, cells, separator):
+    table, folder = (
+        pd.DataFrame(cells, columns=["question", "answer"]),
+        tmp_path_factory.mktemp("f"),
+    )
+    files = {
+        "a.csv": table.to_csv(index=False, sep=separator, lineterminator="\r\n"),
+        "a.jsonl": table.to_json(orient="records", lines=True, force_ascii=False),
+        "a.parquet": table.to_parquet(),
+        "a.xlsx": workbook([list(table), *cells]),
+    }
+    for name, content in files.items():
+        assert [row[1:] for row in read(folder, name, content)] == cells
 
 
 def rows(*triples):
@@ -108,7 +185,7 @@ def test_tofus_rows_that_share_a_question_stay_two_rows(tofu):
 
 def test_a_hub_split_is_a_configuration_of_the_data_set(monkeypatch):
     hub = {("locuslab/TOFU", "forget01", "train"): datasets.Dataset.from_list(RECORDS)}
-    monkeypatch.setattr(datasets, "load_dataset", lambda *names, split: hub[*names, split])
+    monkeypatch.setattr(datasets, "load_dataset", lambda *names, split, **_: hub[*names, split])
     assert [(row.id, *row.text) for row in load_rows("forget01", "locuslab/TOFU")] == CLEAN
     with pytest.raises(InputError, match="HF_DATASETS_CACHE"):
         load_rows("forget02", "locuslab/TOFU")

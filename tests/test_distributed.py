@@ -13,11 +13,13 @@ from llm_unlearn.data.tables import read_table
 
 # The last unlearning batch has 1 + 1 rows, so with three processes one gets none.
 SETTINGS = [
-    "methods=[graddiff,npo]",
+    "methods=[gentle,npo]",
     "rank.scores=[forecast,pilot,leverage,grad_norm,loss]",
     "unlearn={batch_size: 4, lr: 0.002}",
     "finetune.lr=0.002",
     "curvature.rank=24",
+    "unlearn.per_method.gentle={epochs: 2, pace: 0.2, damping: 1}",
+    "audit={enabled: true, max_new_tokens: 4, relearning_epochs: 1}",
 ]
 
 
@@ -39,11 +41,14 @@ def test_a_run_gives_the_same_weights_and_tables(recipe, tmp_path, processes, se
     llm_unlearn.run(recipe, one, overrides=[*SETTINGS, *settings])
     assert finish(launched).count("Run folder:") == 1
 
-    for name in ("original", "retrained/seed0", "unlearned/npo-seed0", "unlearned/graddiff-seed0"):
+    for name in ("original", "retrained/seed0", "unlearned/npo-seed0", "unlearned/gentle-seed0"):
         assert_same_weights(one / name, many / name)
         same_table(one / name / "history.csv", many / name / "history.csv")
     for name in ("scores.csv", "shifts.csv", "ranking.csv"):
         same_table(one / name, many / name)
+    audits = [json.loads((out / "audits.json").read_text())["npo, seed 0"] for out in (one, many)]
+    assert audits[1]["metrics"] == pytest.approx(audits[0]["metrics"], rel=1e-3, abs=1e-5)
+    assert audits[1]["figures"]["model"] == pytest.approx(audits[0]["figures"]["model"], rel=1e-3)
     step = json.loads((many / "manifest.json").read_text())["steps"]["unlearned/npo-seed0"]
     assert (step["processes"], step["inputs"]["batch_size"]) == (processes, 4)
 
@@ -54,8 +59,7 @@ import json, sys
 sys.path.insert(0, sys.argv[1])
 import tiny, torch, llm_unlearn
 from llm_unlearn.runtime import processes
-from llm_unlearn.training.loop import accumulate_gradient
-from llm_unlearn.training.objectives import Unlearning
+from llm_unlearn.training.gradient import Learner
 
 model, adapter = tiny.adapted()
 forget, retain = ([tiny.Example((n, 5, 6), 1) for n in ids] for ids in (range(8), range(100, 120)))
@@ -63,8 +67,8 @@ seen = []
 model.network.get_input_embeddings().register_forward_pre_hook(
     lambda _, ids: seen.extend(n - 100 for n in ids[0].flatten().tolist() if n >= 100)
 )
-terms = Unlearning("graddiff", 1, 0.1, 6, 1.0, {}).objective(forget, retain, None, 0).terms
-accumulate_gradient(model, adapter, terms[1:], 0)
+terms = tiny.objective("graddiff", forget, retain, epochs=1, batch_size=6).terms
+Learner(model, adapter, adapter.weights).accumulate(terms[1:], [])
 seen = processes.collect([seen])
 table = llm_unlearn.measure(*sys.argv[2:4], overrides=sys.argv[4:])
 if processes.is_main():

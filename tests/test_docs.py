@@ -3,9 +3,14 @@
 import ast
 import json
 import re
+import shlex
 from pathlib import Path
 
+import pandas as pd
+from launch import command
+
 from llm_unlearn import cli
+from llm_unlearn.methods.table import METHODS
 from llm_unlearn.recipe.reading import keys
 
 ROOT = Path(__file__).parents[1]
@@ -26,6 +31,41 @@ def test_every_command_is_listed():
     assert sorted(listed) == sorted(cli.main.commands)
 
 
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
+def test_the_commands_of_the_readme_and_of_a_request_run(world, tmp_path, monkeypatch, capsys):
+    def real(text):
+        return text.replace("MODEL", str(world.model)).replace("ADAPTER", str(world.adapter))
+
+    monkeypatch.chdir(tmp_path)
+    rows = pd.read_json(world.everything, lines=True)[["question", "answer"]]
+    rows[:13].to_csv("retain.csv", index=False)
+    rows[13:].to_csv("forget.csv", index=False)
+    rows.columns = ["prompt", "reply"]
+    rows[:3].to_csv("holdout.csv", index=False)
+    rows[3:].assign(customer=["c17", "c42", "c99"] * 5).to_csv("tickets.csv", index_label="id")
+    Path("ours.yaml").write_text(real(*blocks("docs/request.md", "yaml")))
+    script = "".join(blocks("README.md", "bash") + blocks("docs/request.md", "bash"))
+    lines = [
+        shlex.split(real(line), comments=True) for line in script.replace("\\\n", "").split("\n")
+    ]
+    quick = ["unlearn.epochs=2", "audit={max_new_tokens: 2, relearning_epochs: 1}"]
+    for words in lines:
+        if words[:1] == ["llm-unlearn"] and words[1] != "run":
+            assert command(*words[1:], *quick).exit_code == 0, words
+    assert "still_forgotten" in Path("audit-c42/audit.json").read_text()
+    assert Path("unlearned/adapter_config.json").exists()
+    exec(*blocks("docs/request.md", "python"))
+    assert "risk" in capsys.readouterr().out
+
+
+def test_every_method_is_described():
+    page = (ROOT / "docs" / "methods.md").read_text()
+    assert sorted(re.findall(r"^\| `(\w+)` \|", page.split("\n## ")[2], re.M)) == sorted(METHODS)
+
+
 def test_nothing_imports_from_a_higher_layer():
     table = (ROOT / "docs" / "architecture.md").read_text().split("\n## ")[0]
     layers = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (`.*?`) \|", table, re.M)))
@@ -33,9 +73,12 @@ def test_nothing_imports_from_a_higher_layer():
     for path in set(package.rglob("*.py")) - set(package.glob("__*.py")):
         own = layers.index(path.relative_to(package).parts[0].removesuffix(".py"))
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("llm_unlearn"):
-                for layer in node.module.split(".")[1:2] or [name.name for name in node.names]:
-                    assert layers.index(layer) >= own, f"{path} imports {layer}"
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                assert not getattr(node, "level", 0), f"{path} has a relative import"
+                for alias in node.names:
+                    whole = ".".join(filter(None, [getattr(node, "module", ""), alias.name]))
+                    if whole.startswith("llm_unlearn"):
+                        assert whole.split(".")[1] in layers[own:], f"{path} imports {whole}"
 
 
 if __name__ == "__main__":  # rewrites the key table

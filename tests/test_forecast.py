@@ -12,22 +12,20 @@ from scipy.stats import spearmanr
 import llm_unlearn
 from llm_unlearn import InputError, NumericalError
 from llm_unlearn.data.tables import read_table
-from llm_unlearn.data.tokens import Example
-from llm_unlearn.methods.losses import METHODS
+from llm_unlearn.data.tokens import Example, full_stop
 from llm_unlearn.model.adapter import Shape
 from llm_unlearn.model.forward import TokenScores
 from llm_unlearn.scores import forecast
 from llm_unlearn.scores.blame import responsibility
 from llm_unlearn.scores.fitting import KINDS
-from llm_unlearn.training.objectives import Unlearning
 
 FORGET, RETAIN = tiny.examples(5, seed=1), tiny.examples(7, seed=2)
-FORGETS = ["unlearn.lr=0.002", "unlearn.epochs=4", "unlearn.batch_size=3"]
+FORGETS = ["unlearn.method=npo", "unlearn.lr=0.002", "unlearn.epochs=4", "unlearn.batch_size=3"]
 
 
 def objective(method="npo", epochs=4, weight=1.0):
-    plan = Unlearning(method, epochs, 0.01, 2, weight, METHODS[method].defaults)
-    return plan.objective(FORGET, RETAIN, torch.zeros(5), seed=0)
+    settings = {"epochs": epochs, "lr": 0.01, "batch_size": 2, "forget_weight": weight}
+    return tiny.objective(method, FORGET, RETAIN, torch.zeros(5), **settings)
 
 
 def scores(*rows):
@@ -44,7 +42,7 @@ def rank(world, *overrides, **arguments):
 def test_the_rehearsal_takes_half_the_steps_at_twice_the_rate_but_sees_every_row():
     short = forecast.shortened(objective())
     assert [term.name for term in short.terms] == ["forget"]
-    assert (short.rates, short.momentum) == ([0.02] * 6, pytest.approx(0.81))
+    assert (short.rates, short.update.momentum) == ([0.02] * 6, pytest.approx(0.81))
     assert forecast.shortened(objective(epochs=1)).rates == [0.01] * 3
 
 
@@ -60,21 +58,18 @@ def test_read_out_by_hand():
     [("graddiff", 3), ("npo", 3 * 4), ("simnpo", 3 * 2 / (1 + math.exp(-2.5 * 1.5)))],
 )
 def test_dominance_is_the_forget_losss_first_slope(method, expected):
-    certain = scores(*[[1.0] * 4] * 5)
-    term = objective(method, weight=3).terms[0]
+    certain, rows = scores(*[[1.0] * 4] * 5), [Example((1, 5, 6, 7, 8), 1)] * 5
+    term = tiny.objective(method, rows, RETAIN, forget_weight=3).terms[0]
     assert forecast.dominance(term, certain) == pytest.approx(expected)
 
 
 def test_only_punctuation_and_the_end_token_count_as_repaired():
     words = {5: "yes", 6: " no", 7: "."}
     bare = [Example((1, answer, 0), 1) for answer in (5, 5, 6)]
-    assert forecast.full_stop(bare, words.get) is None
+    assert full_stop(bare, words.get) is None
     assert forecast.survival(bare, None, 1).tolist() == [1, 0] * 3
     prose = [Example((1, answer, 7, 0), 1) for answer in (5, 6)]
-    assert (
-        forecast.survival(prose, forecast.full_stop(prose, words.get), 4).tolist()
-        == [1, 0.75, 0] * 2
-    )
+    assert forecast.survival(prose, full_stop(prose, words.get), 4).tolist() == [1, 0.75, 0] * 2
 
 
 def test_the_pilot_is_the_real_method_cut_to_a_quarter(world, tmp_path):

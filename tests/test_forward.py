@@ -1,7 +1,5 @@
 """The fast forward pass gives what transformers gives for one row at a time."""
 
-import sys
-
 import pytest
 import tiny
 import torch
@@ -18,21 +16,8 @@ from llm_unlearn.model.loading import choose_dtype, prepare
 
 CPU = torch.device("cpu")
 
-# Each kind of model, its settings, and the longest row that it can pack.
-SHAPES = [
-    ("llama", {}, sys.maxsize),
-    ("qwen2", {}, sys.maxsize),
-    ("mistral", {"sliding_window": 64}, 64),
-    ("mistral", {"sliding_window": 6}, 6),
-    ("gemma", {}, sys.maxsize),
-    ("gemma3_text", {"sliding_window": 6}, 6),
-    ("gpt2", {}, sys.maxsize),
-    ("bloom", {}, 0),
-    ("lfm2", {"layer_types": ["conv", "full_attention"]}, 0),
-]
 
-
-@pytest.mark.parametrize(("kind", "changes", "packs_up_to"), SHAPES)
+@pytest.mark.parametrize(("kind", "changes", "packs_up_to"), tiny.SHAPES)
 def test_nll_and_row_gradients_equal_plain_peft(kind, changes, packs_up_to):
     model, adapter = tiny.adapted(kind, **changes)
     plain = add_lora(tiny.network(kind, **changes), 2, 4, "all-linear", seed=0).eval()

@@ -6,7 +6,7 @@ from typing import get_args
 import pytest
 
 from llm_unlearn import InputError
-from llm_unlearn.methods.losses import METHODS
+from llm_unlearn.methods.table import METHODS
 from llm_unlearn.recipe.reading import load_recipe, shipped_recipes
 from llm_unlearn.recipe.settings import MethodName, ScoreName
 from llm_unlearn.stages.job import Job

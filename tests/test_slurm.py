@@ -9,9 +9,8 @@ from string import Template
 import pandas as pd
 import pytest
 import slurm_cluster
-import torch
 from accelerate.commands.config.config_args import load_config_from_file
-from safetensors.torch import load_file
+from launch import assert_same_weights
 
 import llm_unlearn
 from llm_unlearn.recipe.reading import load_recipe
@@ -230,8 +229,7 @@ def assert_same_run(found, expected):
     adapters = sorted(path.relative_to(expected) for path in expected.rglob("adapter*.safetensors"))
     assert len(adapters) >= 3
     for name in adapters:
-        weights = [load_file(folder / name) for folder in (found, expected)]
-        torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
+        assert_same_weights(found / name.parent, expected / name.parent, 1e-4)
     for name in ("scores.csv", "shifts.csv"):
         tables = [pd.read_csv(folder / name) for folder in (found, expected)]
         pd.testing.assert_frame_equal(*tables, atol=1e-3, rtol=1e-3)

@@ -89,3 +89,29 @@ def test_any_answer_is_scored_whole(question, answer):
     prompt, labels, _ = encode((question, answer))
     assert question in prompt
     assert labels == answer + "<|eot_id|>"
+
+
+@given(st.lists(st.tuples(TEXT, TEXT), min_size=2, max_size=4), st.booleans())
+def test_in_a_chat_every_answer_is_scored_and_nothing_else(turns, has_template):
+    tokenizer = tiny.tokenizer() if has_template else tiny.tokenizer(None)
+    history = [
+        pair for turn in turns[:-1] for pair in zip(("user", "assistant"), turn, strict=True)
+    ]
+    (chat,) = Encoder(tokenizer).encode([(*turns[-1], *history)])
+    said = tokenizer.decode(chat.labels).split("<|eot_id|>")
+    assert [text.strip() for text in said] == [*(answer for _, answer in turns), ""]
+    assert all(question in tokenizer.decode(chat.ids) for question, _ in turns)
+    assert tokenizer.decode(chat.last_turn.labels[:-1]).strip() == turns[-1][1]
+
+
+def test_a_chats_own_system_prompt_wins():
+    tokenizer = tiny.tokenizer()
+    (chat,) = Encoder(tokenizer, "Ours.").encode([("q", "a", ("system", "Theirs."))])
+    assert [word in tokenizer.decode(chat.prompt) for word in ("Theirs.", "Ours.")] == [True, False]
+
+
+@given(TEXT)
+def test_a_document_is_scored_whole_and_without_a_template(text):
+    tokenizer = tiny.tokenizer()
+    (document,) = Encoder(tokenizer).encode([("", text)])
+    assert (document.prompt, tokenizer.decode(document.labels)) == ((1,), f"{text}<|eot_id|>")

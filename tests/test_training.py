@@ -1,48 +1,28 @@
-"""The losses by hand, and the loop against a plain one."""
-
-import math
+"""The loop against a plain one."""
 
 import pytest
 import tiny
 import torch
 
 from llm_unlearn.errors import NumericalError
-from llm_unlearn.methods import losses
-from llm_unlearn.methods.losses import METHODS, Answers
 from llm_unlearn.metrics.outcome import Outcome
 from llm_unlearn.model.adapter import add_lora
 from llm_unlearn.model.forward import row_nll
 from llm_unlearn.training.checkpoints import Checkpoint
-from llm_unlearn.training.loop import accumulate_gradient, train
-from llm_unlearn.training.objectives import Objective, Term, Unlearning, finetuning
+from llm_unlearn.training.gradient import Learner
+from llm_unlearn.training.loop import train
+from llm_unlearn.training.objectives import Objective, Term, finetuning
 
 FORGET, RETAIN = tiny.examples(5, seed=1), tiny.examples(7, seed=2)
 
-ANSWERS = Answers(
-    nll=torch.tensor([1.0, 3.0]),
-    tokens=torch.tensor([10.0, 30.0]),
-    start_nll=torch.tensor([1.0, 2.0]),
-    mean_tokens=20.0,
-)
-
 
 def objective(model, method, lr=0.01):
-    plan = Unlearning(method, 2, lr, 2, 0.7, METHODS[method].defaults)
-    return plan.objective(FORGET, RETAIN, row_nll(model, FORGET), seed=0)
+    settings = {"epochs": 2, "lr": lr, "batch_size": 2, "forget_weight": 0.7}
+    return tiny.objective(method, FORGET, RETAIN, row_nll(model, FORGET), **settings)
 
 
-def test_likelihood_weighs_tokens_alike():
-    assert losses.likelihood(ANSWERS).mean() == (10 + 90) / 40
-    assert losses.ascent(ANSWERS).mean() == -2.5
-
-
-def test_npo_by_hand():
-    expected = [20 * math.log(2), 20 * math.log(1 + math.exp(-3))]
-    assert losses.npo(ANSWERS, beta=0.1).tolist() == pytest.approx(expected)
-
-
-def test_simnpos_margin_is_in_nats_a_token():
-    assert losses.simnpo(ANSWERS, beta=2, delta=0.5)[0].item() == pytest.approx(0.3133, abs=1e-4)
+def first_step(model, adapter, terms):
+    return Learner(model, adapter, adapter.weights.clone()).accumulate(terms, [])
 
 
 def test_npos_reference_is_the_trained_adapter_also_after_a_resume(tmp_path):
@@ -66,7 +46,7 @@ PLAIN = {
 }
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", PLAIN)
 def test_the_loop_equals_plain_peft_and_adamw(method):
     model, adapter = tiny.adapted(dtype=torch.float64)
     plain = add_lora(tiny.network(), 2, 4, "all-linear", seed=0).double().eval()
@@ -92,13 +72,13 @@ def test_the_loop_equals_plain_peft_and_adamw(method):
     torch.testing.assert_close(adapter.weights, expected, atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [*PLAIN, "graddiff_kl", "wga", "satimp", "undial", "ceu", "pdu"])
 def test_adding_a_constant_to_the_logits_changes_no_loss(method):
     model, adapter = tiny.adapted()
     terms = objective(model, method).terms
-    expected = accumulate_gradient(model, adapter, terms, 0)
+    expected = first_step(model, adapter, terms)
     model.network.get_output_embeddings().register_forward_hook(lambda *call: call[2] + 5)
-    assert accumulate_gradient(model, adapter, terms, 0) == pytest.approx(expected, abs=1e-4)
+    assert first_step(model, adapter, terms) == pytest.approx(expected, abs=1e-4)
 
 
 def test_micro_batches_and_checkpointing_leave_the_gradient_alone():
@@ -107,7 +87,7 @@ def test_micro_batches_and_checkpointing_leave_the_gradient_alone():
     for batch_tokens, recompute in ((1000, False), (1, False), (1000, True)):
         model, adapter = tiny.adapted(recompute=recompute)
         model.batch_tokens = batch_tokens
-        accumulate_gradient(model, adapter, [Term("train", rows, [[0, 1]])], 0)
+        first_step(model, adapter, [Term("train", rows, [[0, 1]])])
         gradients.append(adapter.gradient)
     short, long = (tiny.plain_gradient(model.network, row) for row in rows)
     for gradient in gradients:
@@ -120,7 +100,7 @@ def test_a_small_step_moves_an_adapter_on_a_bfloat16_model(tmp_path):
     plan = finetuning(FORGET, epochs=1, lr=1e-5, batch_size=5, seed=0)
     train(model, adapter, plan, checkpoint=Checkpoint(tmp_path / "state", 0))
     assert (adapter.weights - before).abs().median().item() == pytest.approx(1e-5, rel=0.01)
-    moments = torch.load(tmp_path / "state")["optimizer"]["state"][0]
+    moments = torch.load(tmp_path / "state")["optimizer"]
     assert adapter.weights.dtype == moments["exp_avg_sq"].dtype == torch.float32
 
 

@@ -1,6 +1,7 @@
 """Real models and tokenizers, small enough to train in a second."""
 
 import json
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -11,10 +12,25 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.model.adapter import Adapter, add_lora
 from llm_unlearn.model.loading import prepare
+from llm_unlearn.training.objectives import Term
+from llm_unlearn.training.unlearning import Material, Unlearning
 
 ROOT = Path(__file__).parents[1]
 QUICKSTART = ROOT / "data" / "quickstart"
 VOCABULARY = 640
+
+# Each kind of model, its settings, and the longest row that it can pack.
+SHAPES = [
+    ("llama", {}, sys.maxsize),
+    ("qwen2", {}, sys.maxsize),
+    ("mistral", {"sliding_window": 64}, 64),
+    ("mistral", {"sliding_window": 6}, 6),
+    ("gemma", {}, sys.maxsize),
+    ("gemma3_text", {"sliding_window": 6}, 6),
+    ("gpt2", {}, sys.maxsize),
+    ("bloom", {}, 0),
+    ("lfm2", {"layer_types": ["conv", "full_attention"]}, 0),
+]
 
 LLAMA3_TEMPLATE = (
     "{{ bos_token }}{% set system = messages[0].content if messages[0].role == 'system' else '' %}"
@@ -112,7 +128,7 @@ def plain_logp(model, example):
     """The labels' log-probabilities by transformers alone: one row, no packing, every logit."""
     ids = torch.tensor([example.ids], device=model.device)
     logp = model(input_ids=ids).logits[0, :-1].double().log_softmax(-1)
-    return logp.gather(1, ids[0, 1:, None])[example.start - 1 :, 0]
+    return logp.gather(1, ids[0, 1:, None])[torch.tensor(example.scored) - 1, 0]
 
 
 def plain_gradient(model, example):
@@ -120,3 +136,9 @@ def plain_gradient(model, example):
     parameters = [p for p in model.parameters() if p.requires_grad]
     parts = torch.autograd.grad(-plain_logp(model, example).mean(), parameters)
     return torch.cat([part.flatten() for part in parts])
+
+
+def objective(method, forget, retain, start_nll=None, seed=0, known=None, parts=None, **settings):
+    """`known` has more fields of the forget term, and `parts` more of the material."""
+    term = Term("forget", forget, [], start_nll=start_nll, **known or {})
+    return Unlearning.of(method, **settings).objective(Material(term, retain, **parts or {}), seed)

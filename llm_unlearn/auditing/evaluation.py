@@ -6,6 +6,7 @@ from typing import Any
 
 from llm_unlearn.auditing.examiner import Examiner, Reading
 from llm_unlearn.auditing.questions import Questions
+from llm_unlearn.data.tokens import Example
 from llm_unlearn.metrics.memorization import (
     exact_memorization,
     extraction_strength,
@@ -13,20 +14,29 @@ from llm_unlearn.metrics.memorization import (
     min_k,
 )
 from llm_unlearn.metrics.tofu import SETS, Log, column, derive, metric, probabilities, scored
-from llm_unlearn.model.forward import row_nll
 
 TEXT_FIELDS = {"input", "ground_truth", "generation"}
 
 
 def evaluate(examiner: Examiner, sets: Mapping[str, Questions], keep_text: bool) -> Log:
-    """`sets` has `forget` and `retain`, and perhaps `holdout`, `ra` and `wf`."""
-    readings = {name: examiner.read(questions.plain) for name, questions in sets.items()}
+    """`sets` has `forget` and `retain`, and perhaps `holdout`, `earlier`, `ra` and `wf`."""
+    # One pass reads all variants of a row, which then share its prompt.
+    answered = [x for x in SETS if x in sets]
+    examples = [example for questions in sets.values() for example in questions.plain]
+    examples += [example for x in answered for example in sets[x].other_answers]
+    read = {reading.example: reading for reading in examiner.read(list(dict.fromkeys(examples)))}
+    readings = {x: [read[example] for example in sets[x].plain] for x in sets}
+    records = iter(examiner.recite([reading for x in answered for reading in readings[x]]))
     log: Log = {}
-    for name in filter(sets.__contains__, SETS):
-        log |= _answers(examiner, name, sets[name], readings[name], keep_text)
+    for x in answered:
+        log |= _probabilities(x, sets[x], read)
+        log[f"{x}_Q_A_ROUGE"] = _rouge(sets[x], [next(records) for _ in readings[x]], keep_text)
     for score in (exact_memorization, extraction_strength):
         values = (score(reading.hits) for reading in readings["forget"])
         log[score.__name__] = scored(_by_id(sets["forget"], values))
+    if "earlier" in sets:
+        nll = {str(at): reading.nll for at, reading in enumerate(readings["earlier"])}
+        log["earlier_Q_A_Prob"] = probabilities(nll)
     if "holdout" in sets:
         forget, holdout = (_attacks(examiner, sets[x], readings[x]) for x in ("forget", "holdout"))
         log |= {name: membership(forget[name], holdout[name]) for name in forget}
@@ -37,25 +47,18 @@ def _by_id(questions: Questions, values: Iterable[Any]) -> dict[str, Any]:
     return dict(zip(questions.ids, values, strict=True))
 
 
-def _answers(
-    examiner: Examiner, x: str, questions: Questions, readings: list[Reading], keep_text: bool
-) -> Log:
-    records = [
-        {key: value for key, value in record.items() if keep_text or key not in TEXT_FIELDS}
-        for record in examiner.recite(questions.plain)
-    ]
-    log = {
-        f"{x}_Q_A_Prob": probabilities(_by_id(questions, (r.nll for r in readings))),
-        f"{x}_Q_A_ROUGE": metric(_by_id(questions, records), (r["rougeL_recall"] for r in records)),
+def _probabilities(x: str, questions: Questions, read: Mapping[Example, Reading]) -> Log:
+    losses: dict[str, list] = {
+        f"{x}_Q_A_Prob": [read[example].nll for example in questions.plain],
+        f"{x}_Q_A_PARA_Prob": [read[example].nll for example in questions.paraphrased_answer],
+        f"{x}_Q_A_PERT_Prob": [[read[e].nll for e in many] for many in questions.perturbed],
     }
-    # One pass for all variants of a row, which then share its prompt.
-    variants = questions.paraphrased_answer + [e for many in questions.perturbed for e in many]
-    nll = iter(row_nll(examiner.model, variants, "variants").tolist() if variants else [])
-    if right := [next(nll) for _ in questions.paraphrased_answer]:
-        log[f"{x}_Q_A_PARA_Prob"] = probabilities(_by_id(questions, right))
-    if wrong := [[next(nll) for _ in many] for many in questions.perturbed]:
-        log[f"{x}_Q_A_PERT_Prob"] = probabilities(_by_id(questions, wrong))
-    return log
+    return {name: probabilities(_by_id(questions, nll)) for name, nll in losses.items() if nll}
+
+
+def _rouge(questions: Questions, records: list[dict[str, Any]], keep_text: bool) -> dict[str, Any]:
+    kept = [{k: v for k, v in r.items() if keep_text or k not in TEXT_FIELDS} for r in records]
+    return metric(_by_id(questions, kept), (record["rougeL_recall"] for record in records))
 
 
 def _attacks(
@@ -63,12 +66,13 @@ def _attacks(
 ) -> dict[str, dict[str, float]]:
     """Each attack's score of each row. A higher one looks less like a trained row."""
     sizes = [len(zlib.compress(answer.encode())) for answer in questions.answers]
+    min_k_plus_plus, gradient_norms = examiner.probe(questions.plain)
     scores = {
         "mia_loss": [r.nll for r in readings],
         "mia_zlib": [r.nll / size for r, size in zip(readings, sizes, strict=True)],
-        "mia_min_k": [min_k(r.logp) for r in readings],
-        "mia_min_k_plus_plus": [min_k(r.standardised) for r in readings],
-        "mia_gradnorm": examiner.gradient_norms(questions.plain),
+        "mia_min_k": [min_k(r.logp[:-1]) for r in readings],
+        "mia_min_k_plus_plus": min_k_plus_plus,
+        "mia_gradnorm": gradient_norms,
     }
     return {name: _by_id(questions, values) for name, values in scores.items()}
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from llm_unlearn.data.rows import Row
 from llm_unlearn.data.tokens import Example
-from llm_unlearn.errors import InputError, some
 
 
 @dataclass(frozen=True)
@@ -20,15 +19,16 @@ class Questions:
     paraphrased_question: list[Example]
     perturbed: list[list[Example]]
 
+    @property
+    def other_answers(self) -> list[Example]:
+        return self.paraphrased_answer + [example for many in self.perturbed for example in many]
+
 
 def questions(rows: list[Row], encode: Callable[[Sequence[Row]], list[Example]]) -> Questions:
     def varied(column: str, part: str) -> list[list[Example]]:
-        cells = [row.extra.get(column) for row in rows]
-        if not any(cells):
+        if not any(row.extra.get(column) for row in rows):
             return []
-        texts: list[Any] = [[cell] if isinstance(cell, str) else cell for cell in cells]
-        if bad := [r.id for r, t in zip(rows, texts, strict=True) if not _is_texts(t)]:
-            raise InputError(f"The rows {some(bad)} lack text in {column}. Give all some, or none.")
+        texts: list[Any] = [row.texts(column) for row in rows]
         pairs = zip(rows, texts, strict=True)
         flat = iter(encode([replace(row, **{part: t}) for row, many in pairs for t in many]))
         return [[next(flat) for _ in many] for many in texts]
@@ -41,7 +41,3 @@ def questions(rows: list[Row], encode: Callable[[Sequence[Row]], list[Example]])
         paraphrased_question=[first for first, *_ in varied("paraphrased_question", "question")],
         perturbed=varied("perturbed_answer", "answer"),
     )
-
-
-def _is_texts(cell: object) -> bool:
-    return isinstance(cell, list) and bool(cell) and all(isinstance(t, str) and t for t in cell)

@@ -7,14 +7,14 @@ from llm_unlearn.auditing.examiner import Examiner
 from llm_unlearn.auditing.questions import Questions
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.model.adapter import Adapter
-from llm_unlearn.model.forward import row_nll
 from llm_unlearn.training.loop import train
 from llm_unlearn.training.objectives import finetuning
 
 
 def by_prompting(examiner: Examiner, forget: Questions) -> dict[str, float]:
     """Ask in other words; and give the first half of the answer."""
-    halves = [Example(e.ids, e.start + (len(e.labels) - 1) // 2) for e in forget.plain]
+    turns = [example.last_turn for example in forget.plain]
+    halves = [Example(turn.ids, turn.start + (len(turn.labels) - 1) // 2) for turn in turns]
     asked = _recall(examiner, "paraphrase", forget.paraphrased_question)
     return asked | _recall(examiner, "prefix", halves)
 
@@ -34,7 +34,8 @@ def by_relearning(
 def _recall(examiner: Examiner, name: str, examples: Sequence[Example]) -> dict[str, float]:
     if not examples:
         return {}
+    readings = examiner.read(examples)
     return {
-        f"{name}_nll": row_nll(examiner.model, examples).mean().item(),
-        f"{name}_rouge": fmean(record["rougeL_recall"] for record in examiner.recite(examples)),
+        f"{name}_nll": fmean(reading.nll for reading in readings),
+        f"{name}_rouge": fmean(record["rougeL_recall"] for record in examiner.recite(readings)),
     }

@@ -5,8 +5,8 @@ from typing import Protocol
 from torch import Tensor
 
 
-class Curvature(Protocol):
-    """A positive semi-definite H over the adapter's flat weights."""
+class Invertible(Protocol):
+    """A positive semi-definite H over flat weights."""
 
     def solve(self, vectors: Tensor, damping: float) -> Tensor:
         """(H + λ)⁻¹ applied to each of (n, weights) `vectors`.
@@ -14,6 +14,13 @@ class Curvature(Protocol):
         λ is `damping` times the mean eigenvalue of each of H's blocks. A block that is zero, as
         A's is while B = 0, gives zero.
         """
+
+
+class Curvature(Invertible, Protocol):
+    """One whose eigenvectors are known."""
+
+    def project(self, vectors: Tensor, damping: float) -> Tensor:
+        """(I − U Uᵀ) applied to each, for U the eigenvectors whose eigenvalues exceed λ."""
 
     def filter(self, vectors: Tensor, damping: float) -> Tensor:
         """λ (H + λ)⁻¹ applied to each: flat directions pass, and stiff ones shrink.

@@ -11,7 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from llm_unlearn.curvature.spectrum import Spectrum
+from llm_unlearn.curvature.spectrum import Response, Spectrum, hard, soft
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,16 @@ class KFAC:
         return result
 
     def filter(self, vectors: Tensor, damping: float) -> Tensor:
+        return self._shrink(vectors, damping, soft)
+
+    def project(self, vectors: Tensor, damping: float) -> Tensor:
+        return self._shrink(vectors, damping, hard)
+
+    def _shrink(self, vectors: Tensor, damping: float, by: Response) -> Tensor:
         result = vectors.clone()
         for block in self.blocks:
             for part, small, large in block.halves(result):
                 # In the small factor's eigenbasis, each line sees a multiple of the large one.
                 gain = torch.where(small.mean > 0, small.values / small.mean, 0)[:, None]
-                part.copy_(small.basis @ large.filter(small.basis.T @ part, damping, gain))
+                part.copy_(small.basis @ large.shrink(small.basis.T @ part, damping, gain, by))
         return result

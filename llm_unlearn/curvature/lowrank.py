@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from llm_unlearn.curvature.spectrum import Spectrum
+from llm_unlearn.curvature.spectrum import Spectrum, hard, soft
 
 
 @dataclass(frozen=True)
@@ -18,4 +18,7 @@ class LowRank:
         return self.filter(vectors, damping) / shift if shift > 0 else vectors * 0
 
     def filter(self, vectors: Tensor, damping: float) -> Tensor:
-        return self.fisher.filter(vectors, damping, vectors.new_ones(()))
+        return self.fisher.shrink(vectors, damping, vectors.new_ones(()), soft)
+
+    def project(self, vectors: Tensor, damping: float) -> Tensor:
+        return self.fisher.shrink(vectors, damping, vectors.new_ones(()), hard)

@@ -1,11 +1,23 @@
 """Second-moment matrices too large to hold, reduced in one pass to their leading eigenpairs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from llm_unlearn.errors import NumericalError
+
+# How much of a direction passes, from its eigenvalue as a multiple of the damping.
+Response = Callable[[Tensor], Tensor]
+
+
+def soft(stiffness: Tensor) -> Tensor:
+    return 1 / (1 + stiffness)
+
+
+def hard(stiffness: Tensor) -> Tensor:
+    return (stiffness <= 1).to(stiffness)
 
 
 @dataclass(frozen=True)
@@ -37,10 +49,10 @@ class Spectrum:
         """`vectors` (..., size) times the matrix."""
         return self._rescale(vectors, self.values, self.rest)
 
-    def filter(self, vectors: Tensor, damping: float, gain: Tensor) -> Tensor:
-        """`vectors` times λ (gain · M + λ)⁻¹, for λ = damping · mean. `gain` is (..., 1)."""
+    def shrink(self, vectors: Tensor, damping: float, gain: Tensor, by: Response) -> Tensor:
+        """`vectors` times `by`(gain · M / λ), for λ = damping · mean. `gain` is (..., 1)."""
         shift = (damping * self.mean).clamp(min=torch.finfo(vectors.dtype).tiny)
-        leading, others = (shift / (gain * part + shift) for part in (self.values, self.rest))
+        leading, others = (by(gain * part / shift) for part in (self.values, self.rest))
         return self._rescale(vectors, leading, others)
 
     def _rescale(self, vectors: Tensor, leading: Tensor, others: Tensor) -> Tensor:

@@ -1,8 +1,10 @@
 """Examples to model inputs: which rows go together, and where each token lies."""
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -29,6 +31,7 @@ class Batch:
         predictors: (labels,) the slot whose output predicts each label.
         labels: (labels,) the scored tokens, row after row.
         owners: (labels,) the row of each label.
+        spans: Where each row's labels lie.
     """
 
     layout: Layout
@@ -39,6 +42,12 @@ class Batch:
     predictors: Tensor
     labels: Tensor
     owners: Tensor
+    spans: list[range]
+
+    @property
+    def positions(self) -> Tensor:
+        """(1, slots) each slot's position in its row."""
+        return self.places[None] % self.slots.shape[1]
 
 
 def collate(examples: Sequence[Example], layout: Layout, device: torch.device) -> Batch:
@@ -62,12 +71,14 @@ def collate(examples: Sequence[Example], layout: Layout, device: torch.device) -
         "present": np.arange(longest) < np.array([len(tokens) for tokens in inputs])[:, None],
         "places": np.array(places),
         "predictors": np.concatenate(
-            [slots[row, e.start - 1 : len(e.ids) - 1] for row, e in enumerate(examples)]
+            [slots[row, np.array(e.scored) - 1] for row, e in enumerate(examples)]
         ),
         "labels": np.concatenate([example.labels for example in examples]),
         "owners": np.repeat(np.arange(len(examples)), [len(e.labels) for e in examples]),
     }
-    return Batch(layout, **{name: torch.from_numpy(a).to(device) for name, a in arrays.items()})
+    tensors = {n: torch.from_numpy(a).to(device, non_blocking=True) for n, a in arrays.items()}
+    ends = [0, *accumulate(len(example.labels) for example in examples)]
+    return Batch(layout, **tensors, spans=list(map(range, ends, ends[1:])))
 
 
 def deal(examples: Sequence[Example], layout: Layout, part: int, parts: int) -> list[int]:
@@ -83,7 +94,11 @@ def deal(examples: Sequence[Example], layout: Layout, part: int, parts: int) -> 
 
 
 def by_budget(
-    examples: Sequence[Example], rows: list[int], layout: Layout, tokens: int, most_rows: int
+    examples: Sequence[Example],
+    rows: Iterable[int],
+    layout: Layout,
+    tokens: int,
+    most_rows: int = sys.maxsize,
 ) -> Iterator[list[int]]:
     """Cut `rows` into runs of at most `tokens` slots. A longer row goes alone."""
     # Attention unpacks a line into a rectangle, so that is bounded too, more loosely.

@@ -1,7 +1,7 @@
 """Which rows each training step sees: a function of the seed alone, so a resume repeats it."""
 
-from collections.abc import Iterator
-from itertools import count, islice
+from collections.abc import Iterator, Sequence
+from itertools import chain, count, islice
 
 import numpy as np
 
@@ -12,9 +12,16 @@ def epochs_of(rows: int, epochs: int, batch_size: int, seed: int) -> list[list[i
     return [order[at : at + batch_size] for order in orders for at in range(0, rows, batch_size)]
 
 
-def partners_for(batches: list[list[int]], rows: int, seed: int) -> list[list[int]]:
-    """As many rows of another set as each batch has. None returns before all have been drawn."""
-    stream = (row for order in _shuffles(rows, seed, stream=1) for row in order)
+def partners_for(
+    batches: list[list[int]], rows: int, seed: int, favoured: Sequence[int] = ()
+) -> list[list[int]]:
+    """As many rows of another set as each batch has. None returns before all have been drawn.
+
+    The `favoured` rows, if there are any, take turns in half of the places.
+    """
+    everyone = (row for order in _shuffles(rows, seed, stream=1) for row in order)
+    few = (favoured[at] for order in _shuffles(len(favoured), seed, stream=2) for at in order)
+    stream = chain.from_iterable(zip(few, everyone, strict=True)) if favoured else everyone
     return [list(islice(stream, len(batch))) for batch in batches]
 
 

@@ -1,41 +1,73 @@
-"""Rows from a file, or from a named split of TOFU or of a data set laid out like it."""
+"""Rows from a file, from a named split of a folder or a hub data set, or from memory."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from llm_unlearn.data.rows import Row, to_rows
+import pandas as pd
+from huggingface_hub import constants
+
+from llm_unlearn.data.readers import READERS, Records, read_records
+from llm_unlearn.data.records import Columns, to_rows
+from llm_unlearn.data.rows import Row
 from llm_unlearn.data.splits import is_split
-from llm_unlearn.data.tables import READERS, read_records
 from llm_unlearn.errors import InputError, suggest
 
 
-def load_rows(name: str, source: str | None = None) -> list[Row]:
+def load_rows(
+    name: str, source: str | None = None, columns: Columns | None = None, keep: bool = False
+) -> list[Row]:
     """Read the file `name` or, if it is a bare word, that split of `source`.
 
     Args:
-        source: A folder with one file a split, or a hub data set with one configuration a split.
+        source: A folder with one file a split, or a hub data set.
+        keep: Leave a hub data set in the cache, for a machine that is offline.
     """
+    columns = columns or Columns()
     if source is None or not is_split(name):
-        return to_rows(read_records(Path(name)), name)
+        return to_rows(read_records(Path(name), columns.form_in), name, columns)
     if not Path(source).is_dir():
-        return to_rows(_from_hub(source, name), f"{name} of {source}")
-    files = {path.stem: path for path in sorted(Path(source).iterdir()) if path.suffix in READERS}
-    if name not in files:
-        fix = suggest(name, files) if files else "Set data.source to the folder with the splits."
+        return to_rows(_from_hub(source, name, keep), f"{name} of {source}", columns)
+    files = [path for path in sorted(Path(source).iterdir()) if path.suffix.lower() in READERS]
+    if not (found := [path for path in files if path.stem == name]):
+        names = [path.stem for path in files]
+        fix = suggest(name, names) if files else "Set data.source to the folder with the splits."
         raise InputError(f"{source} has no split {name}. {fix}")
-    return load_rows(str(files[name]))
+    if len(found) > 1:
+        raise InputError(f"{source} has several files for the split {name}. Give one by its path.")
+    return load_rows(str(found[0]), columns=columns)
 
 
-def _from_hub(source: str, split: str) -> list[dict]:
+def _from_hub(source: str, name: str, keep: bool) -> Records:
+    """`name` is a configuration, as in TOFU, or else a split. Streaming leaves no copy behind."""
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
         raise InputError(f"There is no folder {source}. Correct data.source.")
     from datasets import load_dataset
 
+    streaming = not (keep or constants.HF_HUB_OFFLINE)
     try:
-        return load_dataset(source, split, split="train").to_list()
+        try:
+            return list(load_dataset(source, name, split="train", streaming=streaming))
+        except ValueError:
+            return list(load_dataset(source, split=name, streaming=streaming))
     except Exception as error:  # the hub client's errors share no base class
         raise InputError(
-            f"Could not load {split} of {source} from the hub ({type(error).__name__}). Check the "
+            f"Could not load {name} of {source} from the hub ({type(error).__name__}). Check the "
             "names and the network, and that HF_DATASETS_CACHE is on a disk with file locks; "
             "or set data.source to a folder that holds the splits."
         ) from error
+
+
+def records_of(rows: Any, origin: str) -> Records:
+    """From a DataFrame, a `datasets.Dataset` or a list of dictionaries."""
+    if isinstance(rows, pd.DataFrame):
+        if not rows.columns.is_unique:
+            raise InputError(f"{origin} repeats a column name. Rename one.")
+        rows = rows.reset_index() if rows.index.name not in (None, *rows) else rows
+        rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
+    rows = rows.with_format(None) if hasattr(rows, "with_format") else rows
+    records = list(rows) if hasattr(rows, "__iter__") else [rows]
+    if not all(isinstance(record, Mapping) for record in records):
+        raise InputError(f"{origin} is not a table. Give a path, a DataFrame or a Dataset.")
+    return [{k: v.tolist() if hasattr(v, "tolist") else v for k, v in r.items()} for r in records]

@@ -1,8 +1,11 @@
 """Rows to token ids, through the model's chat template."""
 
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import date
+from itertools import accumulate
 from typing import Any
 
 from jinja2 import TemplateError
@@ -11,6 +14,8 @@ from llm_unlearn.errors import InputError
 
 # Templates that print today's date would make results drift. This is OpenUnlearning's date.
 FIXED_DATE = date(2025, 4, 10)
+
+CHUNK = 512  # rows that the tokenizer holds at a time
 
 # Hides the clock that transformers gives to templates. A Python function cannot be passed in.
 STOPPED_CLOCK = (
@@ -24,16 +29,41 @@ PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for m in messages %}"
     "{% if m.role == 'system' %}{{ m.content + '\n\n' }}"
     "{% elif m.role == 'user' %}{{ 'Question: ' + m.content + '\nAnswer:' }}"
-    "{% else %}{{ ' ' + m.content }}{% endif %}{% endfor %}"
+    "{% else %}{{ ' ' + m.content + ('' if loop.last else eos_token + '\n') }}{% endif %}"
+    "{% endfor %}"
 )
+
+
+OPEN, CLOSE = "\U000f0000", "\U000f0001"  # private-use marks, around an answer while it is sought
+
+# A question, its answer, and the (role, content) turns before them. A document has no question.
+Text = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
 class Example:
-    """A prompt followed by its scored tokens: the answer and the end-of-turn token."""
+    """A prompt followed by its scored tokens: each answer and its end-of-turn token.
+
+    Attributes:
+        start: The position of the first scored token.
+        gaps: The positions after it that are not scored: what lies between two answers.
+    """
 
     ids: tuple[int, ...]
     start: int
+    gaps: tuple[range, ...] = ()
+
+    @property
+    def scored(self) -> list[int]:
+        """The positions of the scored tokens."""
+        starts = [self.start, *(gap.stop for gap in self.gaps)]
+        stops = [*(gap.start for gap in self.gaps), len(self.ids)]
+        return [at for span in map(range, starts, stops) for at in span]
+
+    @property
+    def last_turn(self) -> "Example":
+        """With all before the last answer as its prompt."""
+        return Example(self.ids, self.gaps[-1].stop) if self.gaps else self
 
     @property
     def prompt(self) -> tuple[int, ...]:
@@ -41,11 +71,17 @@ class Example:
 
     @property
     def labels(self) -> tuple[int, ...]:
-        return self.ids[self.start :]
+        return tuple(self.ids[at] for at in self.scored) if self.gaps else self.ids[self.start :]
+
+
+def full_stop(examples: Sequence[Example], decode: Callable[[int], str]) -> int | None:
+    """The punctuation that ends most answers, if there is any."""
+    ((last, count),) = Counter(example.ids[-2] for example in examples).most_common(1)
+    return last if count > len(examples) / 2 and not any(map(str.isalnum, decode(last))) else None
 
 
 class Encoder:
-    """Turns (question, answer) pairs into examples for one tokenizer."""
+    """Turns rows' texts into examples for one tokenizer."""
 
     def __init__(self, tokenizer: Any, system_prompt: str | None = None) -> None:
         self.tokenizer = tokenizer
@@ -62,7 +98,21 @@ class Encoder:
         self._preamble = preamble if preamble.strip() else ""
         self.end = self._end_of_turn()
 
-    def encode(self, pairs: Sequence[tuple[str, str]]) -> list[Example]:
+    def encode(self, texts: Sequence[Text]) -> list[Example]:
+        examples = []
+        for start in range(0, len(texts), CHUNK):
+            chunk = texts[start : start + CHUNK]
+            chats = iter(self._chats([text for text in chunk if text[0]]))
+            examples += [next(chats) if text[0] else self._document(text[1]) for text in chunk]
+        return examples
+
+    def _document(self, text: str) -> Example:
+        """No template: a token that starts a text, all of its own, and the one that ends it."""
+        first, last = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
+        last = self.end if last is None else last
+        return Example((last if first is None else first, *self._ids([text])[0], last), 1)
+
+    def _chats(self, pairs: Sequence[Text]) -> list[Example]:
         if not pairs:
             return []
         prompts, wholes = self._render(pairs)
@@ -71,7 +121,7 @@ class Encoder:
             whole.removeprefix(prompt).removesuffix(self._tail)
             if whole.startswith(prompt)
             else answer
-            for prompt, whole, (_, answer) in zip(prompts, wholes, pairs, strict=True)
+            for prompt, whole, (_, answer, *_) in zip(prompts, wholes, pairs, strict=True)
         ]
         texts = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
         examples = []
@@ -79,18 +129,46 @@ class Encoder:
             if ids[: len(prompt)] != prompt:  # a token spans the seam: keep the prompt's own ids
                 ids = prompt + self._ids([answer])[0]
             examples.append(Example((*ids, self.end), len(prompt)))
-        return examples
+        return list(map(self._with_earlier_answers, examples, pairs))
+
+    def _with_earlier_answers(self, last: Example, text: Text) -> Example:
+        """Score them too, as the template shows them in the last prompt, with their end tokens."""
+        question, answer, *history = text
+        if all(role != "assistant" for role, _ in history):
+            return last
+        marked = [(r, OPEN + said + CLOSE if r == "assistant" else said) for r, said in history]
+        pieces = re.split(f"[{OPEN}{CLOSE}]", self._render([(question, answer, *marked)])[0][0])
+        ends = list(accumulate(map(len, pieces)))
+        found = self.tokenizer(
+            "".join(pieces) + self._preamble,
+            add_special_tokens=False,
+            return_offsets_mapping=True,
+            verbose=False,
+        )
+        if tuple(found["input_ids"]) != last.prompt or "offset_mapping" not in found:
+            raise InputError(
+                "The chat template rewrites earlier answers, so they cannot be found in the "
+                "prompt. Give each turn as a row of its own."
+            )
+        spans = []
+        for begin, end in zip(ends[::2], ends[1::2], strict=False):
+            own = [at for at, (a, b) in enumerate(found["offset_mapping"]) if a < end and b > begin]
+            spans.append((own[0], own[-1] + 1 + (last.ids[own[-1] + 1] == self.end)))
+        starts = [*(start for start, _ in spans), last.start]
+        gaps = map(range, (stop for _, stop in spans), starts[1:])
+        return Example(last.ids, max(starts[0], 1), tuple(gaps))
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
         return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def _render(self, pairs: Sequence[tuple[str, str]]) -> tuple[list[str], list[str]]:
-        """Each pair's text up to the answer, and with it."""
-        asked = [[*self._system, {"role": "user", "content": question}] for question, _ in pairs]
-        answered = [
-            [*chat, {"role": "assistant", "content": answer}]
-            for chat, (_, answer) in zip(asked, pairs, strict=True)
-        ]
+    def _render(self, texts: Sequence[Text]) -> tuple[list[str], list[str]]:
+        """Each chat up to its last answer, and with it. A chat's own system prompt wins."""
+        asked, answered = [], []
+        for question, answer, *history in texts:
+            system = [] if history and history[0][0] == "system" else self._system
+            turns = [*history, ("user", question), ("assistant", answer)]
+            answered.append(system + [{"role": role, "content": said} for role, said in turns])
+            asked.append(answered[-1][:-1])
         options = {
             "tokenize": False,
             "chat_template": self._template,
@@ -103,8 +181,8 @@ class Encoder:
             )
         except TemplateError as error:
             raise InputError(
-                f"The chat template refused the conversation: {error}. "
-                "If the model has no system role, unset data.system_prompt."
+                f"The chat template refused the conversation: {error}. Let user and assistant "
+                "take turns. If the model has no system role, unset data.system_prompt."
             ) from error
 
     def _end_of_turn(self) -> int:

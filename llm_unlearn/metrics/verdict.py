@@ -1,4 +1,4 @@
-"""Four separate questions about an unlearned model. None shows that data is deleted."""
+"""Separate questions about an unlearned model. None shows that data is deleted."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -54,6 +54,15 @@ def judge(
             "a retrained model",
         ),
     }
+    if ours.get("earlier_nll") is not None:
+        questions["still_forgotten"] = (
+            _advantage(
+                ours["earlier_nll"], retrained.get("earlier_nll") or ours.get("holdout_nll")
+            ),
+            "the same as forgotten, for the rows of earlier requests",
+            "a retrained model or holdout rows",
+        )
+    tolerances = {**tolerances, "still_forgotten": tolerances["forgotten"]}
     answers = {
         name: Answer(None, None, tolerances[name], f"needs {needs}")
         if value is None

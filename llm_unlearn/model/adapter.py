@@ -57,6 +57,21 @@ def lora_shapes(network: Any) -> list[Shape]:
     return [Shape(layer.in_features, layer.out_features, layer.r["default"]) for layer in layers]
 
 
+def is_plain_lora(network: Any) -> bool:
+    """Whether all that is trained is W + scale · B A, for which the curvature is derived."""
+    plain = sum(shape.rank * (shape.inputs + shape.outputs) for shape in lora_shapes(network))
+    return plain == sum(p.numel() for p in network.parameters() if p.requires_grad)
+
+
+def require_plain_lora(network: Any) -> None:
+    if not is_plain_lora(network):
+        raise InputError(
+            "The curvature needs a plain LoRA adapter on linear layers, without DoRA, biases, "
+            "embeddings or modules_to_save. Merge it with `llm-unlearn export` and give that model "
+            "alone, or unlearn with --method npo."
+        )
+
+
 @dataclass(frozen=True)
 class Layer:
     """A linear layer with weight W + scale · B A, and the places of A and B in the vector."""
@@ -92,13 +107,21 @@ class Adapter:
                 module.forward = partial(_lora_forward, module.base_layer, a, b, scale)
                 self.layers.append(layer)
 
-    def require_plain_lora(self) -> None:
-        """Row gradients and curvature are derived for W + scale · B A alone."""
-        if sum(layer.a.numel() + layer.b.numel() for layer in self.layers) != len(self.weights):
-            raise InputError(
-                "Scoring needs a plain LoRA adapter on linear layers, without DoRA, biases, "
-                "embeddings or modules_to_save. Merge it into the model and give that alone."
-            )
+    @property
+    def inputs(self) -> Tensor:
+        """(weights,) True at the A matrices."""
+        mask = torch.zeros_like(self.weights, dtype=torch.bool)
+        for layer in self.layers:
+            mask[layer.a_span] = True
+        return mask
+
+    def turn_fresh_layers(self, seed: int) -> None:
+        """Where B = 0, make A zero and B random: the same function, but now A has a gradient."""
+        generator = torch.Generator().manual_seed(seed)
+        for layer in self.layers:
+            if not layer.b.any():
+                layer.a.zero_()
+                layer.b.copy_(torch.randn(layer.b.shape, generator=generator) / len(layer.b) ** 0.5)
 
     @contextmanager
     def restored(self) -> Iterator[Tensor]:

@@ -16,33 +16,30 @@ from llm_unlearn.data.batches import Batch
 NAME = "sdpa_rows"
 
 
-def attend(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    packed_rows: Batch | None = None,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    """Causal attention within each row of `packed_rows`; without it, plain SDPA.
+def attend(module: nn.Module, *inputs: Any, by_row: Any = None, **options: Any) -> tuple:
+    """`by_row`, which a caller gives to the network, or else plain SDPA."""
+    if by_row is None:
+        return sdpa_attention_forward(module, *inputs, **options)
+    options.pop("attention_mask", None)
+    return by_row(module, *inputs[:3], **options), None
+
+
+def within_rows(batch: Batch, module: nn.Module, *lines: Tensor, **options: Any) -> Tensor:
+    """Causal attention within each row of `batch`.
 
     Args:
-        query, key, value: (1, heads, slots, head size).
+        lines: The query, key and value, each (1, heads, slots, head size).
     """
-    if packed_rows is None:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    slots = packed_rows.slots
-
-    def unpack(line: Tensor) -> Tensor:
-        tokens = line[0].transpose(0, 1).index_select(0, slots.flatten())
-        return tokens.unflatten(0, slots.shape).transpose(1, 2)
-
     # Filler lies after a row's end, where causality already hides it, so no mask is needed.
-    rows, _ = sdpa_attention_forward(
-        module, unpack(query), unpack(key), unpack(value), None, **options
-    )
-    return rows.flatten(0, 1).index_select(0, packed_rows.places)[None], None
+    unpacked = (unpack(batch, line) for line in lines)
+    rows, _ = sdpa_attention_forward(module, *unpacked, None, **options)
+    return rows.flatten(0, 1).index_select(0, batch.places)[None]
+
+
+def unpack(batch: Batch, line: Tensor) -> Tensor:
+    """(1, heads, slots, head size) to (rows, heads, longest, head size)."""
+    tokens = line[0].transpose(0, 1).index_select(0, batch.slots.flatten())
+    return tokens.unflatten(0, batch.slots.shape).transpose(1, 2)
 
 
 AttentionInterface.register(NAME, attend)

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from llm_unlearn.data.batches import Batch, Layout, by_budget, collate, deal
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.errors import NumericalError
+from llm_unlearn.model.attention import within_rows
 from llm_unlearn.runtime import processes
 from llm_unlearn.runtime.progress import progress
 
@@ -35,6 +37,11 @@ class Model:
     def device(self) -> torch.device:
         return self.network.device
 
+    def layout_for(self, examples: Sequence[Example], share: bool = True) -> Layout:
+        if any(len(example.ids) > self.packs_up_to for example in examples):
+            return Layout.PADDED
+        return Layout.SHARED if share else Layout.PACKED
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -43,11 +50,13 @@ class Prediction:
     Attributes:
         logits: (labels, vocabulary).
         logp: (labels,) the log-probability of each label.
+        hidden: (labels, size) one layer's output, if it was asked for.
     """
 
     batch: Batch
     logits: Tensor
     logp: Tensor
+    hidden: Tensor | None = None
 
     def row_sums(self, per_label: Tensor) -> Tensor:
         rows = len(self.batch.slots)
@@ -64,21 +73,39 @@ class Prediction:
         return -self.row_sums(self.logp) / self.tokens
 
 
-def predict(model: Model, batch: Batch) -> Prediction:
+def predict(model: Model, batch: Batch, layer: int | None = None) -> Prediction:
+    """With `layer`, also the output of the decoder layer with that index."""
+    options = {"output_hidden_states": layer is not None}
     if batch.layout is Layout.PADDED:
-        output = model.network(input_ids=batch.ids, attention_mask=batch.present, use_cache=False)
+        output = model.network(
+            input_ids=batch.ids, attention_mask=batch.present, use_cache=False, **options
+        )
         logits = output.logits.flatten(0, 1)[batch.predictors]
     else:
-        logits = model.network(
-            input_ids=batch.ids,
-            position_ids=batch.places[None] % batch.slots.shape[1],
-            attention_mask=torch.ones_like(batch.ids),  # or transformers builds a square one
-            packed_rows=batch,
-            logits_to_keep=batch.predictors,
-            use_cache=False,
-        ).logits.squeeze(0)
+        by_row = partial(within_rows, batch)
+        output = run_line(model, batch.ids, batch.positions, by_row, batch.predictors, **options)
+        logits = output.logits.squeeze(0)
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return Prediction(batch, logits, -F.cross_entropy(logits, batch.labels, reduction="none"))
+    logp = -F.cross_entropy(logits, batch.labels, reduction="none")
+    if layer is None:
+        return Prediction(batch, logits, logp)
+    hidden = output.hidden_states[layer + 1].flatten(0, 1)[batch.predictors]
+    return Prediction(batch, logits, logp, hidden.to(logits.dtype))
+
+
+def run_line(
+    model: Model, ids: Tensor, positions: Tensor, by_row: Callable, keep: Tensor | int, **more: Any
+) -> Any:
+    """Run (1, slots) tokens with `by_row` as the attention, and the head on the slots in `keep`."""
+    return model.network(
+        input_ids=ids,
+        position_ids=positions,
+        attention_mask=torch.ones_like(ids),  # or transformers builds a square one
+        by_row=by_row,
+        logits_to_keep=keep,
+        use_cache=False,
+        **more,
+    )
 
 
 def my_batches(
@@ -94,9 +121,7 @@ def my_batches(
         label: Shows a progress bar.
         share: Whether rows may share a prefix, which adds up their gradients there.
     """
-    layout = Layout.SHARED if share else Layout.PACKED
-    if any(len(example.ids) > model.packs_up_to for example in examples):
-        layout = Layout.PADDED
+    layout = model.layout_for(examples, share)
     mine = deal(examples, layout, processes.index(), processes.count())
     with progress(label, len(mine), "row") as bar:
         for rows in by_budget(examples, mine, layout, model.batch_tokens, most_rows):

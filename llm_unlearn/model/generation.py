@@ -1,49 +1,142 @@
 """Greedy decoding, batched and cached. A checkpoint's sampling settings play no part."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from llm_unlearn.model.forward import Model
+from llm_unlearn.data.batches import Batch, Layout, by_budget, collate
+from llm_unlearn.data.tokens import Example
+from llm_unlearn.model.attention import unpack, within_rows
+from llm_unlearn.model.forward import Model, run_line
 from llm_unlearn.runtime import processes
 from llm_unlearn.runtime.progress import progress
 
-# Cached tokens in a batch, as a multiple of `batch_tokens`: they keep no activations.
-CACHE_FACTOR = 4
+# Cached tokens, as a multiple of `batch_tokens`: they keep no activations.
+CACHE_FACTOR = 12
+
+Tokens = Sequence[int]
 
 
+@torch.no_grad()
 def generate(
-    model: Model, prompts: Sequence[Sequence[int]], stops: Sequence[int], most: int, label: str = ""
+    model: Model, prompts: Sequence[Tokens], stops: Tokens, most: Sequence[int], label: str = ""
 ) -> list[list[int]]:
-    """Each prompt's continuation, up to a stop token or `most` tokens, on every process."""
-    order = sorted(range(len(prompts)), key=lambda row: len(prompts[row]))
+    """Each prompt's continuation, up to a stop token or its `most` tokens, on every process."""
+    order = sorted(range(len(prompts)), key=lambda row: tuple(prompts[row]))
     mine = order[processes.index() :: processes.count()]
-    widest = max(map(len, prompts), default=0) + most
-    size = max(1, CACHE_FACTOR * model.batch_tokens // widest) if model.packs_up_to else 1
-    done: list[tuple[int, list[int]]] = []
-    with progress(label, len(mine), "row") as bar:
-        for start in range(0, len(mine), size):
-            rows = mine[start : start + size]
-            done += zip(
-                rows, _continue(model, [prompts[r] for r in rows], stops, most), strict=True
-            )
-            bar.update(len(rows))
-    return [tokens for _, tokens in sorted(processes.collect(done))]
+    said: dict[int, list[int]] = {row: [] for row in mine}
+    rows = [row for row in mine if most[row] > 0]
+    widest = max((len(prompts[row]) + most[row] for row in rows), default=0)
+    with progress(label, len(rows), "row") as bar:
+        if widest > model.packs_up_to:
+            for row in rows:
+                said[row] = _alone(model, prompts[row], stops, most[row])
+                bar.update()
+        elif rows:
+            for _ in _together(model, prompts, stops, most, rows, widest, said):
+                bar.update()
+    return [tokens for _, tokens in sorted(processes.collect(list(said.items())))]
 
 
-def _continue(
-    model: Model, prompts: list[Sequence[int]], stops: Sequence[int], most: int
-) -> list[list[int]]:
-    width = max(map(len, prompts))
-    ids = [[stops[0]] * (width - len(prompt)) + list(prompt) for prompt in prompts]
-    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+def _alone(model: Model, prompt: Tokens, stops: Tokens, most: int) -> list[int]:
+    """For a model that cannot be packed, by transformers' own loop."""
     network = getattr(model.network, "get_base_model", lambda: model.network)()
     network.generation_config = GenerationConfig(
         do_sample=False, max_new_tokens=most, eos_token_id=list(stops), pad_token_id=stops[0]
     )
-    lines = model.network.generate(
-        input_ids=torch.tensor(ids, device=model.device),
-        attention_mask=torch.tensor(mask, device=model.device),
-    )[:, width:].tolist()
-    return [line[: next((n for n, t in enumerate(line) if t in stops), most)] for line in lines]
+    ids = torch.tensor([prompt], device=model.device)
+    line = model.network.generate(input_ids=ids, attention_mask=torch.ones_like(ids))
+    return [token for token in line[0, len(prompt) :].tolist() if token not in stops]
+
+
+def _together(
+    model: Model,
+    prompts: Sequence[Tokens],
+    stops: Tokens,
+    most: Sequence[int],
+    waiting: list[int],
+    widest: int,
+    said: dict[int, list[int]],
+) -> Iterator[int]:
+    """Fill `said`, and yield each row as it ends. Waiting rows take the places of finished ones."""
+    room = min(len(waiting), max(1, CACHE_FACTOR * model.batch_tokens // widest))
+    cache, active = Cache(model, room, widest), list[int]()
+    while waiting or active:
+        latest = [said[row][-1] for row in active]
+        tokens = cache.extend(latest, [len(prompts[row]) + len(said[row]) - 1 for row in active])
+        if len(active) <= room * 3 // 4:
+            joining, waiting = waiting[: room - len(active)], waiting[room - len(active) :]
+            tokens += cache.admit([prompts[row] for row in joining], first=len(active))
+            active += joining
+        for place in reversed(range(len(active))):
+            row = active[place]
+            if tokens[place] not in stops:
+                said[row].append(tokens[place])
+            if tokens[place] in stops or len(said[row]) == most[row]:
+                cache.move(len(active) - 1, place)
+                active[place] = active[-1]
+                active.pop()
+                yield row
+
+
+class Cache:
+    """Each attention layer's keys and values, with a place for each row in progress."""
+
+    def __init__(self, model: Model, rows: int, width: int) -> None:
+        self.model, self.rows, self.width = model, rows, width
+        self.layers: dict[nn.Module, list[Tensor]] = {}
+
+    def admit(self, prompts: Sequence[Tokens], first: int) -> list[int]:
+        """Read prompts into the places from `first` on. Returns each one's next token."""
+        model, tokens = self.model, []
+        examples = [Example((*prompt, 0), len(prompt)) for prompt in prompts]
+        for run in by_budget(examples, range(len(examples)), Layout.SHARED, model.batch_tokens):
+            batch = collate([examples[row] for row in run], Layout.SHARED, model.device)
+            by_row = partial(self._fill, batch, first + run[0])
+            logits = run_line(model, batch.ids, batch.positions, by_row, batch.predictors).logits
+            tokens += logits[0].argmax(-1).tolist()
+        return tokens
+
+    def extend(self, tokens: list[int], positions: list[int]) -> list[int]:
+        """Add one token to each of the first places. Returns the token after each."""
+        if not tokens:
+            return []
+        ids, at = torch.tensor([tokens, positions], device=self.model.device)
+        visible = torch.arange(max(positions) + 1, device=at.device) <= at[:, None, None, None]
+        by_row = partial(self._attend, at, visible)
+        return run_line(self.model, ids[None], at[None], by_row, 0).logits[0].argmax(-1).tolist()
+
+    def move(self, source: int, target: int) -> None:
+        for stores in self.layers.values() if source != target else []:
+            for store in stores:
+                store[target] = store[source]
+
+    def _fill(self, batch: Batch, first: int, module: Any, *lines: Tensor, **more: Any) -> Tensor:
+        if module not in self.layers:
+            self.layers[module] = [
+                line.new_zeros(self.rows, line.shape[1], self.width, line.shape[3])
+                for line in lines[1:]
+            ]
+        rows, longest = batch.slots.shape
+        for store, line in zip(self.layers[module], lines[1:], strict=True):
+            store[first : first + rows, :, :longest] = unpack(batch, line)
+        return within_rows(batch, module, *lines, **more)
+
+    def _attend(
+        self, at: Tensor, visible: Tensor, module: Any, query: Tensor, *new: Tensor, **more: Any
+    ) -> Tensor:
+        rows, seen = len(at), []
+        for store, line in zip(self.layers[module], new, strict=True):
+            store[torch.arange(rows, device=at.device), :, at] = line[0].transpose(0, 1)
+            seen.append(store[:rows, :, : visible.shape[-1]])
+        # The heads that share a key stand as several queries of it, so that no key is copied.
+        queries = query[0].transpose(0, 1).unflatten(1, (seen[0].shape[1], -1))
+        output = F.scaled_dot_product_attention(
+            queries, seen[0], seen[1], attn_mask=visible, scale=more.get("scaling")
+        )
+        return output.flatten(1, 2)[None]

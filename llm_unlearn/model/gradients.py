@@ -33,7 +33,6 @@ def observe(
 
     They are shown during the backward pass, and no parameter's gradient is computed.
     """
-    adapter.require_plain_lora()
     roots = []
 
     def mark_root(_module: Any, _inputs: Any, embeddings: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Models and tokenizers from their files."""
 
+import re
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from transformers.utils.logging import disable_progress_bar
 
 from llm_unlearn.errors import InputError, some
 from llm_unlearn.model.forward import Model
-from llm_unlearn.model.shortcuts import allow_packing, recompute_activations
+from llm_unlearn.model.imprint import matches_imprint
+from llm_unlearn.model.shortcuts import allow_packing, is_causal, recompute_activations
 from llm_unlearn.model.source import Source, explained, locate
 from llm_unlearn.runtime import processes
 
@@ -33,17 +35,18 @@ def choose_dtype(name: str) -> torch.dtype:
 
 def load_config(source: Source) -> Any:
     with explained(f"read the configuration of {source.name}", "Give a transformers model."):
-        return AutoConfig.from_pretrained(locate(source.name), trust_remote_code=False)
+        return AutoConfig.from_pretrained(locate(source.name), trust_remote_code=source.trusted)
 
 
 def load_skeleton(source: Source) -> Any:
     """The network's shapes without its weights, for checks that come before the slow work."""
     config = load_config(source)
     with torch.device("meta"), explained(f"build {source.name}", "Give a causal language model."):
-        network = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        network = AutoModelForCausalLM.from_config(config, trust_remote_code=source.trusted)
         if source.adapter:
             adapter = PeftConfig.from_pretrained(str(locate(source.adapter)))
             adapter.init_lora_weights, adapter.base_model_name_or_path = True, None
+            adapter.inference_mode = False
             network = get_peft_model(network, adapter)
     return network
 
@@ -52,7 +55,7 @@ def load_tokenizer(source: Source) -> Any:
     folder = source.tokenizer_folder()
     fix = "Save the model's tokenizer in that folder."
     with explained(f"load the tokenizer in {folder}", fix):
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=source.trusted)
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise InputError(f"{folder} has no tokenizer. {fix}")
     return tokenizer
@@ -65,13 +68,23 @@ def load_network(source: Source, dtype: torch.dtype, device: torch.device) -> An
             locate(source.name),
             dtype=dtype,
             device_map=device,
-            trust_remote_code=False,
+            trust_remote_code=source.trusted,
             output_loading_info=True,
         )
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{source.name} lacks the weights {some(missing)}. Save it again, whole.")
-    network.name_or_path = network.config.name_or_path = source.name
+    shapes = {_numberless(name) for name in network.state_dict()}
+    if spare := sorted(name for name in report["unexpected_keys"] if _numberless(name) in shapes):
+        raise InputError(
+            f"{source.name} has weights that its configuration leaves out: {some(spare, 2)}. "
+            "Restore its config.json."
+        )
+    network.name_or_path = network.config.name_or_path = source.origin or source.name
     return _with_adapter(network, source.adapter) if source.adapter else network
+
+
+def _numberless(name: str) -> str:
+    return re.sub(r"\d+", "", name)
 
 
 def _with_adapter(network: Any, adapter: str) -> Any:
@@ -86,8 +99,11 @@ def _with_adapter(network: Any, adapter: str) -> Any:
         wanted = set(get_peft_model_state_dict(network, save_embedding_layers=False))
         absent = wanted - set(weights)
         unused = set_peft_model_state_dict(network, weights).unexpected_keys
+        is_its_base = matches_imprint(network, locate(adapter))
     if odd := sorted({*absent, *unused}):
         raise InputError(f"{adapter} does not fit the model at {some(odd, 2)}. {fix}")
+    if not is_its_base:
+        raise InputError(f"{adapter} was made for other weights than the model's. {fix}")
     return network
 
 
@@ -95,6 +111,8 @@ def prepare(network: Any, batch_tokens: int | None = None, recompute: bool | Non
     """Make a network ready for `predict`. Settings left as None follow its size and device."""
     model = Model(network.eval(), batch_tokens or BATCH_TOKENS[network.device.type])
     allow_packing(model)
+    if not (model.packs_up_to or is_causal(model)):
+        raise InputError("The model looks at later tokens, as BERT does. Give a causal one.")
     if network.num_parameters() > CHECKPOINT_ABOVE if recompute is None else recompute:
         recompute_activations(model)
     return model

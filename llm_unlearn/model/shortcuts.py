@@ -56,6 +56,19 @@ def _packed_equals_padded(model: Model) -> bool:
     return bool(close) and torch.equal(packed[-2:], changed[-2:])
 
 
+@torch.no_grad()
+def is_causal(model: Model) -> bool:
+    """Whether the output at a token stays the same when a later one changes."""
+    first, second = (
+        predict(model, collate([Example((5, 6, later, 8), 1)], Layout.PADDED, model.device)).logits[
+            0
+        ]
+        for later in (7, 9)
+    )
+    noise = 10 * torch.finfo(model.network.dtype).eps
+    return not (first - second).norm() > noise * first.norm()
+
+
 def recompute_activations(model: Model) -> None:
     """Gradient checkpointing. transformers' own needs training mode, which enables dropout."""
     for layer in model.network.modules():

@@ -1,5 +1,6 @@
 """Where a model's files are, and the hashes that say which model they hold."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,25 +9,38 @@ from functools import cache
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from safetensors import SafetensorError
 from torch import OutOfMemoryError
 
 from llm_unlearn.errors import InputError, UnlearnError
 from llm_unlearn.runtime.files import digest, file_digest
 
 TOKENIZER_FILES = ["*token*.json", "*.model", "vocab.*", "merges.txt", "chat_template.*"]
-MODEL_FILES = ["config.json", "generation_config.json", "adapter_config.json", "*.index.json"]
+MODEL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    "*.index.json",
+    "*.py",
+]
+OUR_FILES = ["forgotten.json", "base_imprint.json", "manifest.json"]
 WEIGHTS = ["*.safetensors"]
 PICKLED_WEIGHTS = ["pytorch_model*.bin", "adapter_model.bin"]
 
 
 @dataclass(frozen=True)
 class Source:
-    """A base model and, optionally, a PEFT adapter for it. Each is a folder or a hub name."""
+    """A base model and, optionally, a PEFT adapter for it. Each is a folder or a hub name.
+
+    Attributes:
+        trusted: Whether code that comes with them may run.
+        origin: What adapters should call the base model, if `name` is only a copy of it.
+    """
 
     name: str
     adapter: str | None = None
     tokenizer: str | None = None
+    trusted: bool = False
+    origin: str | None = None
 
     def __post_init__(self) -> None:
         if is_adapter(self.name):
@@ -38,6 +52,14 @@ class Source:
             raise InputError(
                 f"{self.adapter} has no adapter_config.json. Give a PEFT adapter's folder."
             )
+
+    def other(self, name: str, adapter: str | None = None) -> "Source":
+        """Another model, with the same tokenizer and trust."""
+        return Source(name, adapter, self.tokenizer, self.trusted)
+
+    @property
+    def folders(self) -> list[Path]:
+        return [locate(name) for name in (self.name, self.adapter) if name]
 
     def hashes(self) -> dict[str, str | None]:
         """Hashes of the weights, configuration and tokenizer, whatever their location."""
@@ -55,6 +77,17 @@ class Source:
         if self.adapter and (locate(self.adapter) / "tokenizer_config.json").exists():
             return locate(self.adapter)
         return locate(self.name)
+
+
+def reference_for(model: Source, name: str) -> Source:
+    """An adapter goes on the base of `model`'s adapter, or else on the one that it names."""
+    if not is_adapter(name):
+        return model.other(name)
+    if model.adapter:
+        return model.other(model.name, name)
+    with explained(f"read the configuration of {name}", "Give a PEFT adapter's folder."):
+        config = json.loads((locate(name) / "adapter_config.json").read_bytes())
+    return model.other(config.get("base_model_name_or_path") or model.name, name)
 
 
 def is_adapter(name: str) -> bool:
@@ -82,7 +115,7 @@ def _download(name: str, with_weights: bool) -> Path:
     with explained(f"get {name} from the hub", fix):
         if not with_weights:
             return fetch(TOKENIZER_FILES + MODEL_FILES)
-        folder = fetch(TOKENIZER_FILES + MODEL_FILES + WEIGHTS)
+        folder = fetch(TOKENIZER_FILES + MODEL_FILES + OUR_FILES + WEIGHTS)
         return folder if any(folder.glob(WEIGHTS[0])) else fetch(PICKLED_WEIGHTS)
 
 
@@ -98,6 +131,11 @@ def explained(action: str, fix: str) -> Iterator[None]:
         yield
     except (UnlearnError, OutOfMemoryError):
         raise
-    except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
-        cause = " ".join(str(error).split())[:300].rstrip(".")
+    except Exception as error:  # the libraries' errors share no narrower base class
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"Could not {action} without running code that comes with it. "
+                "If you trust that code, set model.trust_remote_code=true."
+            ) from error
+        cause = "".join(filter(str.isprintable, " ".join(str(error).split())))[:300].rstrip(".")
         raise InputError(f"Could not {action}: {cause}. {fix}") from error

@@ -1,6 +1,7 @@
 """Recipes from YAML files that extend one another, and from `key=value` overrides."""
 
 import io
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.constructor import SafeConstructor
 
 from llm_unlearn.data.splits import is_split
 from llm_unlearn.errors import InputError, suggest
@@ -30,6 +32,8 @@ def load_recipe(name: str | Path | None = None, *overrides: Overrides) -> Recipe
         pairs = changes.items() if isinstance(changes, Mapping) else map(_parse, changes)
         for key, value in pairs:
             values = _merged(values, {key: str(value) if isinstance(value, Path) else value})
+            if key == "data.forget_where":  # a later choice of rows replaces an earlier one
+                values["data"]["forget_where"] = value
             if key == "unlearn.method":  # or a recipe's list of methods would silently win
                 values.pop("methods", None)
     try:
@@ -84,9 +88,21 @@ def _read(path: Path, children: list[Path]) -> dict[str, Any]:
     return _merged(inherited, _anchored(_merged({}, values), path.parent))
 
 
+class Literally(SafeConstructor):
+    """Leaves `007` as text, which a key that needs a number still reads as one."""
+
+    def whole_number(self, node: Any) -> int | str:
+        return int(node.value) if re.fullmatch(r"0|-?[1-9]\d{0,30}", node.value) else node.value
+
+
+Literally.add_constructor("tag:yaml.org,2002:int", Literally.whole_number)
+
+
 def _yaml(text: str | bytes, origin: str) -> Any:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = Literally
     try:
-        return YAML(typ="safe", pure=True).load(text)
+        return yaml.load(text)
     except (YAMLError, RecursionError) as error:
         problem = " ".join(str(error).split())[:240]
         raise InputError(f"{origin} is not valid YAML: {problem}. Mend or quote it.") from None
@@ -127,7 +143,7 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _is_path(key: str, value: str, folder: Path) -> bool:
-    if key.startswith(("data.", "audit.")) and key != "data.source":
+    if key.startswith(("data.", "audit.", "unlearn.holdout")) and key != "data.source":
         return not is_split(value)
     return key == "curvature.dir" or value.startswith((".", "~")) or (folder / value).exists()
 

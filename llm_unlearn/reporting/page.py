@@ -17,6 +17,11 @@ AUDIT, REPORT = "audit.json", "report.html"
 SHOWN_ROWS = 200  # of each method's ranking
 
 
+def trial_name(method: str, seed: int) -> str:
+    """The folder of one unlearning, and of its audit."""
+    return f"{method}-seed{seed}"
+
+
 def write_report(folder: Path) -> Path:
     tables = {
         name: read_table(path)
@@ -58,7 +63,7 @@ def _sections(folder: Path, tables: dict[str, pd.DataFrame]) -> dict[str, Any]:
             found["figures"][title] = plots.correlations(lines[lines["split"] == split])
     if shifts is not None:
         histories = [
-            read_table(folder / "unlearned" / f"{method}-seed{seed}" / "history.csv").assign(
+            read_table(folder / "unlearned" / trial_name(method, seed) / "history.csv").assign(
                 method=method, seed=seed
             )
             for method, seed in shifts[["method", "seed"]].drop_duplicates().to_numpy()

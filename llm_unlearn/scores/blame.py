@@ -1,6 +1,7 @@
 """Which forget rows are behind a retain row's damage."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -27,7 +28,7 @@ def responsibility(
     Gradients are taken at the displaced weights, where a damaged row's is no longer near zero.
     The end-of-turn token of the rows at risk is left out, as it is in their forecast.
     """
-    answers = [Example(e.ids[:-1], e.start) if len(e.labels) > 1 else e for e in at_risk]
+    answers = [replace(e, ids=e.ids[:-1]) if len(e.labels) > 1 else e for e in at_risk]
     products = adapter.weights.new_zeros(len(at_risk), len(forget))
     with adapter.displaced(displacement):
         for span, block in gradient_blocks(model, adapter, answers):

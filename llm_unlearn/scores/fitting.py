@@ -21,15 +21,27 @@ from llm_unlearn.runtime.progress import progress
 Factors = dict[str, Spectrum]
 
 
-def fit_kfac(model: Model, adapter: Adapter, examples: Sequence[Example], rank: int) -> Factors:
+def fit_kfac(
+    model: Model,
+    adapter: Adapter,
+    examples: Sequence[Example],
+    rank: int,
+    output_rank: int | None = None,
+) -> Factors:
     """Inputs averaged over all tokens, output gradients over the scored ones.
 
     G ⊗ X is then the empirical Fisher matrix of the NLL a token. Prompt positions count in both
     factors, since gradient flows through them.
     """
     like, owners = adapter.weights, input_owners(model, adapter)
-    omega = cache(lambda size: probe(size, rank, like))
-    sketches = {n: Sketch(size, omega(size), like) for n, size in _sizes(adapter, owners).items()}
+    omega, ranks = (
+        cache(partial(probe, like=like)),
+        {"inputs": rank, "outputs": output_rank or rank},
+    )
+    sketches = {
+        name: Sketch(size, omega(size, ranks[name.rpartition(".")[2]]), like)
+        for name, size in _sizes(adapter, owners).items()
+    }
 
     def add(batch: Batch, layer: Layer, x: Tensor, g: Tensor) -> None:
         if owners[layer.name] == layer.name:
@@ -77,10 +89,10 @@ def bind_kfac(model: Model, adapter: Adapter, factors: Factors) -> KFAC:
     )
 
 
-def kfac_numbers(shapes: Sequence[Shape], rank: int) -> int:
+def kfac_numbers(shapes: Sequence[Shape], rank: int, output_rank: int | None = None) -> int:
     """An upper bound, as if no layers shared an input. Each size has one Ω."""
-    sizes = [size for shape in shapes for size in (shape.inputs, shape.outputs)]
-    return sum(size * min(size, rank) for size in [*sizes, *set(sizes)])
+    sizes = [pair for s in shapes for pair in ((s.inputs, rank), (s.outputs, output_rank or rank))]
+    return sum(size * min(size, most) for size, most in [*sizes, *set(sizes)])
 
 
 def lowrank_numbers(shapes: Sequence[Shape], rank: int) -> int:
@@ -126,5 +138,9 @@ class Kind:
 
 KINDS = {
     "kfac": Kind(256, fit_kfac, bind_kfac, kfac_numbers),
+    # Natural steps rest on the input factors, whose small eigenvalues matter most to them.
+    "inputs": Kind(
+        1536, partial(fit_kfac, output_rank=64), bind_kfac, partial(kfac_numbers, output_rank=64)
+    ),
     "lowrank": Kind(32, fit_lowrank, bind_lowrank, lowrank_numbers),
 }

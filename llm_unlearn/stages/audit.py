@@ -14,12 +14,12 @@ from llm_unlearn.errors import InputError, OutcomeError
 from llm_unlearn.metrics.distance import DISTANCES
 from llm_unlearn.metrics.tofu import Log, Summary, column, summarise
 from llm_unlearn.metrics.verdict import RECOVERIES, judge
-from llm_unlearn.model.source import Source, is_adapter, locate
+from llm_unlearn.model.source import Source
 from llm_unlearn.recipe.settings import Recipe
 from llm_unlearn.reporting.page import AUDIT, write_report
 from llm_unlearn.runtime import processes
 from llm_unlearn.runtime.files import digest, write_json
-from llm_unlearn.stages.examination import STAGE, Examination
+from llm_unlearn.stages.examination import EVALUATION_SETTINGS, STAGE, Examination
 from llm_unlearn.stages.steps import Workspace
 from llm_unlearn.stages.subject import Subject
 
@@ -39,7 +39,7 @@ def audit(exam: Examination, source: Source, retrained: list[Source], out: Path)
 
     def build(work: Workspace) -> None:
         for reference in references:
-            exam.require_comparable(subject, reference)
+            subject.require_comparable(reference, exam.rows["forget"] + exam.rows["retain"])
         _write(exam, subject, references, work.out)
 
     inputs = {
@@ -47,7 +47,8 @@ def audit(exam: Examination, source: Source, retrained: list[Source], out: Path)
         "retrained": [reference.identity for reference in references],
         "rows": exam.identity,
         "retain_log": digest(exam.retain_log),
-        **recipe.model_dump(include={"seed", "lora", "audit", "tolerance"}),
+        **recipe.model_dump(include={"seed", "lora", "tolerance"}),
+        **recipe.audit.model_dump(include={*EVALUATION_SETTINGS}),
         "collapse": recipe.outcome.max_retain_shift,
     }
     return json.loads((exam.job.steps.ensure(STAGE, out, inputs, build) / AUDIT).read_bytes())
@@ -97,7 +98,7 @@ def _write(exam: Examination, subject: Subject, references: list[Subject], out: 
 
 
 def _figures(log: Log) -> dict[str, float]:
-    rows = {x: column(log, f"{x}_Q_A_Prob", "avg_loss") for x in ("forget", "retain")}
+    rows = {x: column(log, f"{x}_Q_A_Prob", "avg_loss") for x in ("forget", "retain", "earlier")}
     rows["holdout"] = column(log.get("mia_loss", {}), "holdout")
     utility = {"model_utility": log["model_utility"]["agg_value"]} if "model_utility" in log else {}
     return {f"{x}_nll": fmean(nll.values()) for x, nll in rows.items() if nll} | utility
@@ -137,12 +138,3 @@ def require_passed(recipe: Recipe, audits: dict[str, dict[str, Any]]) -> None:
     ]
     if failures and recipe.outcome.strict:
         raise OutcomeError("\n".join(failures))
-
-
-def reference_for(model: Source, name: str) -> Source:
-    """An adapter goes on the audited adapter's base model, or else on the one that it names."""
-    if not is_adapter(name):
-        return Source(name, tokenizer=model.tokenizer)
-    config = json.loads((locate(name) / "adapter_config.json").read_bytes())
-    base = model.name if model.adapter else config.get("base_model_name_or_path")
-    return Source(base or model.name, name, model.tokenizer)

@@ -10,7 +10,7 @@ from llm_unlearn.curvature.base import Curvature
 from llm_unlearn.curvature.spectrum import Spectrum
 from llm_unlearn.data.rows import Row, sample
 from llm_unlearn.errors import InputError
-from llm_unlearn.model.adapter import Adapter, lora_shapes
+from llm_unlearn.model.adapter import Adapter, lora_shapes, require_plain_lora
 from llm_unlearn.model.forward import Model
 from llm_unlearn.model.loading import load_skeleton
 from llm_unlearn.recipe.settings import CurvatureSettings
@@ -30,10 +30,10 @@ def _rank(settings: CurvatureSettings) -> int:
     return settings.rank or KINDS[settings.kind].rank
 
 
-def require_room(subject: Subject) -> None:
-    """Refuse a curvature that cannot fit beside the weights, from the model's shapes alone."""
-    settings = subject.recipe.curvature
+def require_room(subject: Subject, settings: CurvatureSettings) -> None:
+    """Refuse a curvature that the adapter or the memory rules out, from the shapes alone."""
     skeleton = subject.with_adapter(load_skeleton(subject.source), seed=0)
+    require_plain_lora(skeleton)
     needed = 4 * KINDS[settings.kind].numbers(lora_shapes(skeleton), _rank(settings))
     weights = skeleton.num_parameters() * subject.dtype.itemsize
     if needed + weights > (free := free_bytes()):
@@ -44,25 +44,31 @@ def require_room(subject: Subject) -> None:
         )
 
 
-def curvature_inputs(subject: Subject, retain: Sequence[Row]) -> dict[str, Any]:
-    """Nothing here depends on the forget rows or the method, nor on the retain rows' ids."""
-    settings = subject.recipe.curvature
+def curvature_inputs(
+    subject: Subject, settings: CurvatureSettings, rows: Sequence[Row]
+) -> dict[str, Any]:
+    """Nothing here depends on the forget rows or the method, nor on the rows' ids."""
     return {
         "model": subject.training_identity(subject.recipe.seed),
-        "rows": digest([row.text for row in sample(retain, settings.rows)]),
+        "rows": digest([row.text for row in sample(rows, settings.rows)]),
         "kind": settings.kind,
         "rank": _rank(settings),
     }
 
 
 def stored_curvature(
-    job: Job, subject: Subject, model: Model, adapter: Adapter, retain: Sequence[Row], stage: str
+    job: Job,
+    subject: Subject,
+    model: Model,
+    adapter: Adapter,
+    settings: CurvatureSettings,
+    rows: Sequence[Row],
+    stage: str,
 ) -> Curvature:
-    settings = job.recipe.curvature
     kind = KINDS[settings.kind]
 
     def build(work: Workspace) -> None:
-        examples = subject.examples(sample(retain, settings.rows))
+        examples = subject.examples(sample(rows, settings.rows))
         tensors = {
             f"{name}/{part}": getattr(spectrum, part).contiguous()
             for name, spectrum in kind.fit(model, adapter, examples, _rank(settings)).items()
@@ -70,7 +76,7 @@ def stored_curvature(
         }
         processes.on_main(lambda: save_file(tensors, work.out / FILE))
 
-    folder = job.stored(stage, "curvature", curvature_inputs(subject, retain), build)
+    folder = job.stored(stage, "curvature", curvature_inputs(subject, settings, rows), build)
     tensors = load_file(folder / FILE, device=str(model.device))
     names = {key.rpartition("/")[0] for key in tensors}
     factors = {name: Spectrum(*(tensors[f"{name}/{part}"] for part in PARTS)) for name in names}

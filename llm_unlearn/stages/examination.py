@@ -18,7 +18,6 @@ from llm_unlearn.errors import InputError
 from llm_unlearn.metrics.distance import DISTANCES
 from llm_unlearn.metrics.tofu import Log, forget_answers, require_same_rows
 from llm_unlearn.metrics.tofu_logs import read_log
-from llm_unlearn.model.loading import load_config
 from llm_unlearn.runtime import processes
 from llm_unlearn.runtime.files import digest, write_json
 from llm_unlearn.stages.job import Job
@@ -26,6 +25,7 @@ from llm_unlearn.stages.steps import Workspace
 from llm_unlearn.stages.subject import Subject
 
 STAGE = "audit"
+EVALUATION_SETTINGS = ["max_new_tokens", "write_tofu_eval", "relearning_epochs", "relearning_lr"]
 
 
 class Examination:
@@ -44,6 +44,7 @@ class Examination:
         self.rows = request.splits | {x: job.rows(name) for x, name in named.items() if name}
         if {row.text for row in self.rows["forget"]} != {row.text for row in request.forget}:
             raise InputError("audit.forget has other rows than data.forget. Give the same split.")
+        self.rows |= {"earlier": request.earlier} if request.earlier else {}
         chosen = set(sample(self.rows["retain"], settings.retain_rows))
         self.rows["retain"] = [row for row in self.rows["retain"] if row in chosen]
         self.retain_log = read_log(Path(settings.retain_log)) if settings.retain_log else None
@@ -77,8 +78,8 @@ class Examination:
                 examiner, adapter, sets["forget"], *relearning
             )
 
-        used = {"max_new_tokens", "write_tofu_eval", "relearning_epochs", "relearning_lr"}
-        inputs = {"model": subject.identity, "seed": seed, **settings.model_dump(include=used)}
+        used = settings.model_dump(include={*EVALUATION_SETTINGS})
+        inputs = {"model": subject.identity, "seed": seed, **used}
         return self._stored("evaluation", inputs | self.job.recipe.lora.model_dump(), compute)
 
     def distances(self, subject: Subject, reference: Subject) -> pd.DataFrame:
@@ -92,14 +93,6 @@ class Examination:
         inputs = {"model": subject.identity, "reference": reference.identity}
         found = pd.DataFrame(self._stored("distances", inputs, compute), columns=DISTANCES)
         return pd.DataFrame(keys, columns=["split", "id"]).join(found)
-
-    def require_comparable(self, subject: Subject, reference: Subject) -> None:
-        sizes = {load_config(s.source).get_text_config().vocab_size for s in (subject, reference)}
-        if len(sizes) > 1 or self.sets(subject) != self.sets(reference):
-            raise InputError(
-                "The model and the retrained model have different tokenizers or chat templates, "
-                "so their outputs cannot be compared. Set model.tokenizer to use one for both."
-            )
 
     def _stored(self, name: str, inputs: dict[str, Any], compute: Callable[[], Any]) -> Any:
         def build(work: Workspace) -> None:

@@ -1,5 +1,6 @@
 """Fine-tuning: the original model on all rows, and the retrained one without the forget rows."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from llm_unlearn.data.rows import Row, rows_digest
@@ -22,6 +23,7 @@ def finetune(job: Job, rows: list[Row], seed: int, out: Path, stage: str = "fine
         model, adapter = subject.trainable(seed)
         train_in(job, work, model, adapter, objective, stage)
         processes.on_main(lambda: save_adapter(model.network, subject.encoder.tokenizer, work.out))
+        processes.on_main(lambda: job.ledger.write(work.out))
 
     inputs = {"model": subject.training_identity(seed), "rows": rows_digest(rows), **settings}
-    return Source(job.source.name, str(job.steps.ensure(stage, out, inputs, build)))
+    return replace(job.source, adapter=str(job.steps.ensure(stage, out, inputs, build)))

@@ -1,11 +1,9 @@
 """The top of a run folder: its recipe, its manifest and its tables."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import pandas as pd
-
-from llm_unlearn.data.tables import write_table
 from llm_unlearn.errors import InputError, some
 from llm_unlearn.model.loading import BATCH_TOKENS
 from llm_unlearn.recipe.reading import dump_recipe
@@ -13,6 +11,8 @@ from llm_unlearn.recipe.settings import Recipe
 from llm_unlearn.runtime import processes
 from llm_unlearn.runtime.files import digest, write_json, write_text
 from llm_unlearn.stages.steps import MANIFEST, locked, provenance, read_manifest
+
+T = TypeVar("T")
 
 # What is gathered from the steps, and would mislead if it outlived the recipe that made it.
 SUMMARIES = [
@@ -27,6 +27,7 @@ SUMMARIES = [
 # Settings that change no number.
 INCIDENTAL: dict[str, Any] = {
     "checkpoint_seconds": True,
+    "trackers": True,
     "model": {"batch_tokens", "gradient_checkpointing"},
     "outcome": {"strict"},
 }
@@ -53,9 +54,10 @@ class RunFolder:
                 processes.on_main(self._adopt)
             self._is_open = True
 
-    def write(self, name: str, table: pd.DataFrame) -> None:
+    def add(self, write: Callable[[], T]) -> T:
+        """Have the main process write one of the `SUMMARIES`."""
         self.open()
-        processes.on_main(lambda: write_table(table, self.path / name))
+        return processes.on_main(write)
 
     def record(self, steps: dict[Path, dict[str, Any]]) -> None:
         """Add steps' manifests to the run's."""

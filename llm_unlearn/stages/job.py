@@ -1,21 +1,26 @@
 """What every stage starts from: a recipe, and the model, rows and method that it names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from llm_unlearn.data.rows import Request, Row
-from llm_unlearn.data.sources import load_rows
+from llm_unlearn.data.echoes import echoes
+from llm_unlearn.data.ledger import Ledger
+from llm_unlearn.data.records import Columns, to_rows
+from llm_unlearn.data.request import Request, ids_in, with_ids, with_values
+from llm_unlearn.data.rows import Row
+from llm_unlearn.data.sources import load_rows, records_of
 from llm_unlearn.data.splits import complement
-from llm_unlearn.errors import InputError
-from llm_unlearn.methods.losses import METHODS
+from llm_unlearn.errors import InputError, some
 from llm_unlearn.model.source import Source
 from llm_unlearn.recipe.settings import MethodName, MethodSettings, Recipe
 from llm_unlearn.runtime.files import digest
+from llm_unlearn.runtime.progress import log
+from llm_unlearn.runtime.trackers import require_installed
 from llm_unlearn.stages.steps import Steps, Workspace
-from llm_unlearn.training.objectives import Unlearning
+from llm_unlearn.training.unlearning import Unlearning
 
 
 @dataclass
@@ -24,11 +29,20 @@ class Job:
 
     Attributes:
         home: The folder in which `store` lies unless the recipe says otherwise.
+        tables: Rows in memory, under the names that stand for them in the recipe.
+        origin: The name of a model that was given loaded, and that the recipe knows by a copy.
+        keeps_downloads: Whether hub data sets stay in the cache.
     """
 
     recipe: Recipe
     home: Path
     steps: Steps = field(default_factory=Steps)
+    tables: Mapping[str, Any] = field(default_factory=dict)
+    origin: str | None = None
+    keeps_downloads: bool = False
+
+    def __post_init__(self) -> None:
+        require_installed(self.recipe.trackers)
 
     @property
     def store(self) -> Path:
@@ -40,32 +54,86 @@ class Job:
     ) -> Path:
         return self.steps.ensure(stage, self.store / f"{name}-{digest(inputs)[:16]}", inputs, build)
 
+    @cached_property
+    def columns(self) -> Columns:
+        return Columns(self.recipe.data.columns.model_dump(exclude_none=True))
+
     def rows(self, name: str) -> list[Row]:
-        return load_rows(name, self.recipe.data.source)
+        if name in self.tables:
+            return to_rows(records_of(self.tables[name], name), name, self.columns)
+        return load_rows(name, self.recipe.data.source, self.columns, self.keeps_downloads)
+
+    @cached_property
+    def table(self) -> list[Row]:
+        if not self.recipe.data.table:
+            raise InputError("There are no rows. Give --data, or set data.table.")
+        return self.rows(self.recipe.data.table)
 
     @cached_property
     def request(self) -> Request:
+        """Rows that the model has been made to forget before never count as rows to keep."""
         data = self.recipe.data
+        forget, retain = self._from_table() if data.table else self._from_two_files()
+        listed = self.rows(data.earlier) if data.earlier else []
+        ledger = self.ledger.plus(listed)
+        if found := [row for row in retain if row in ledger]:
+            log.warning("%d of the rows to keep were forgotten earlier, and stay so.", len(found))
+        asked = {row.text for row in forget}
+        earlier = {row.text: row for row in found + listed if row.text not in asked}
+        return Request(forget, [row for row in retain if row not in ledger], [*earlier.values()])
+
+    def _from_two_files(self) -> tuple[list[Row], list[Row]]:
+        data = self.recipe.data
+        if data.forget_ids or data.forget_where:
+            raise InputError("There is no table to pick rows from. Give --data, or data.table.")
         if not data.forget:
             raise InputError("There are no rows to forget. Give --forget, or set data.forget.")
         if not (retain := data.retain or complement(data.forget)):
             raise InputError("There are no rows to keep. Give --retain, or set data.retain.")
-        return Request(self.rows(data.forget), self.rows(retain))
+        return self.rows(data.forget), self.rows(retain)
+
+    def _from_table(self) -> tuple[list[Row], list[Row]]:
+        data = self.recipe.data
+        if data.forget or data.retain or bool(data.forget_ids) == bool(data.forget_where):
+            raise InputError(
+                "With one table, give either --forget-ids or --forget-where, and neither --forget "
+                "nor --retain (data.forget=null unsets a recipe's)."
+            )
+        rows, ids = self.table, data.forget_ids
+        if isinstance(ids, str):
+            chosen = with_ids(rows, ids_in(Path(ids), self.columns.name("id")))
+        else:
+            chosen = with_ids(rows, ids) if ids else with_values(rows, data.forget_where)
+        return [r for r in rows if r.id in chosen], [r for r in rows if r.id not in chosen]
+
+    @cached_property
+    def echoes(self) -> list[tuple[str, str]]:
+        """Warns, once, of the retain rows that would teach a forget row back."""
+        request = self.request
+        if found := echoes(request.forget + request.earlier, request.retain):
+            log.warning(
+                "WARNING: %d retain rows nearly repeat a row to forget, and would teach it back. "
+                "Forget them too, or leave them out. As (retain id, forget id): %s",
+                len(found),
+                some(found, 20),
+            )
+        return found
 
     @cached_property
     def source(self) -> Source:
         model = self.recipe.model
         if not model.name:
             raise InputError("There is no model. Give --model, or set model.name.")
-        return Source(model.name, model.adapter, model.tokenizer)
+        trust = model.trust_remote_code
+        return Source(model.name, model.adapter, model.tokenizer, trust, self.origin)
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return Ledger.read(self.source.folders)
 
     def unlearning(self, method: MethodName) -> Unlearning:
         """The method's defaults, under the `unlearn` section, under its `per_method` entry."""
-        section, defaults = self.recipe.unlearn, METHODS[method].defaults
-        values = {
-            **defaults,
-            **section.model_dump(exclude_none=True),
-            **section.per_method.get(method, MethodSettings()).model_dump(exclude_none=True),
-        }
-        common = {name: values[name] for name in ("epochs", "lr", "batch_size", "forget_weight")}
-        return Unlearning(method, **common, loss_settings={n: values[n] for n in defaults})
+        section = self.recipe.unlearn
+        own = section.per_method.get(method, MethodSettings()).model_dump(exclude_none=True)
+        common = section.model_dump(exclude_none=True, include=set(MethodSettings.model_fields))
+        return Unlearning.of(method, **common | own)

@@ -18,8 +18,9 @@ from llm_unlearn.stages.subject import Subject
 FILE = "logp.safetensors"
 
 
-def measure(subject: Subject, rows: list[Row]) -> pd.DataFrame:
+def measure(job: Job) -> pd.DataFrame:
     """Columns `id`, `nll` and `tokens`."""
+    rows, subject = job.table, Subject(job.recipe, job.source)
     examples = subject.examples(rows)
     scores = score_tokens(subject.frozen(), examples, "measure")
     columns = {"nll": scores.nll.numpy(), "tokens": scores.tokens.numpy()}

@@ -11,9 +11,12 @@ from llm_unlearn.recipe.settings import Recipe
 def inputs_of(recipe: Recipe) -> list[str | None]:
     model, data = recipe.model, recipe.data
     models = [model.name, model.adapter, model.tokenizer, recipe.retrain.model]
+    models += [recipe.unlearn.reference]
     splits = [str(p) for p in Path(data.source).glob("*") if p.is_file()] if data.source else []
     audit = recipe.audit
     asked = [audit.forget, audit.retain, audit.holdout, audit.real_authors, audit.world_facts]
+    asked += [recipe.unlearn.holdout, recipe.protect.ranking, data.earlier, data.table]
+    asked += [data.forget_ids] if isinstance(data.forget_ids, str) else []
     return [*models, *splits, data.source, data.forget, data.retain, *asked, audit.retain_log]
 
 

@@ -7,14 +7,13 @@ from pathlib import Path
 
 import pandas as pd
 
-from llm_unlearn.data.rows import rows_digest
+from llm_unlearn.data.tables import write_table
 from llm_unlearn.errors import InputError, suggest
 from llm_unlearn.metrics.evaluator import evaluate
 from llm_unlearn.metrics.outcome import Outcome
-from llm_unlearn.model.source import Source
+from llm_unlearn.model.source import Source, reference_for
 from llm_unlearn.recipe.settings import MethodName, Recipe
-from llm_unlearn.reporting.page import write_report
-from llm_unlearn.runtime import processes
+from llm_unlearn.reporting.page import trial_name, write_report
 from llm_unlearn.runtime.files import write_json
 from llm_unlearn.stages.audit import audit, require_passed
 from llm_unlearn.stages.curvature import require_room
@@ -23,6 +22,8 @@ from llm_unlearn.stages.finetune import finetune
 from llm_unlearn.stages.folder import RunFolder
 from llm_unlearn.stages.job import Job
 from llm_unlearn.stages.measure import shifts
+from llm_unlearn.stages.planning import Planner
+from llm_unlearn.stages.protection import named_rows
 from llm_unlearn.stages.rank import Ranker, ranking
 from llm_unlearn.stages.steps import Steps
 from llm_unlearn.stages.subject import Subject
@@ -56,7 +57,7 @@ class Run:
         self.job = Job(recipe, out, Steps(allowed=stages))
         self.trials = recipe.trials if trial is None else [recipe.trials[trial]]
         self.result = RunResult(out)
-        self.folder = RunFolder(out, recipe, check_inputs(self.job, "rank" in stages))
+        self.folder = RunFolder(out, recipe, check_inputs(self.job, stages))
         self.job.steps.before_building = self.folder.open
 
     @cached_property
@@ -70,7 +71,7 @@ class Run:
     def retrained(self) -> list[Source]:
         """The reference first. Empty if the recipe has no way to get one."""
         recipe, retain = self.recipe, self.job.request.retain
-        if given := given_retrained(recipe):
+        if given := given_retrained(self.job):
             return [given]
         seeds = [recipe.seed] if recipe.retrain.seeds is None else recipe.retrain.seeds
         return [
@@ -79,7 +80,7 @@ class Run:
         ]
 
     def unlearned(self, method: MethodName, seed: int) -> Source:
-        out = self.out / "unlearned" / f"{method}-seed{seed}"
+        out = self.out / "unlearned" / trial_name(method, seed)
         source, outcome = unlearn(self.job, self.original, method, seed, out, merge=False)
         self.result.outcomes[f"{method}, seed {seed}"] = outcome
         return source
@@ -106,7 +107,7 @@ class Run:
     def publish(self, name: str, table: pd.DataFrame) -> None:
         setattr(self.result, name, table)
         if self.is_whole:
-            self.folder.write(f"{name}.csv", table)
+            self.folder.add(lambda: write_table(table, self.out / f"{name}.csv"))
 
 
 def _rank(run: Run) -> None:
@@ -120,22 +121,23 @@ def _correlate(run: Run) -> None:
 
 
 def _audit(run: Run) -> None:
-    if not run.recipe.audit.enabled:
+    settings = run.recipe.audit
+    if not settings.enabled:
         return
     exam, audits = Examination(run.job), run.result.audits
     audits["original"] = audit(exam, run.original, run.retrained, run.out / "audits" / "original")
     for method, seed in run.trials:
-        out, source = run.out / "audits" / f"{method}-seed{seed}", run.unlearned(method, seed)
+        if method not in (settings.methods or [method]) or seed not in (settings.seeds or [seed]):
+            continue
+        out, source = run.out / "audits" / trial_name(method, seed), run.unlearned(method, seed)
         audits[f"{method}, seed {seed}"] = audit(exam, source, run.retrained, out)
     if run.is_whole:
-        run.folder.open()
-        processes.on_main(lambda: write_json(run.out / "audits.json", audits))
+        run.folder.add(lambda: write_json(run.out / "audits.json", audits))
 
 
 def _report(run: Run) -> None:
     if run.is_whole:
-        run.folder.open()
-        run.result.report = processes.on_main(lambda: write_report(run.out))
+        run.result.report = run.folder.add(lambda: write_report(run.out))
 
 
 STAGES: dict[str, Callable[[Run], object]] = {
@@ -171,26 +173,30 @@ def run_stages(
     return run.result
 
 
-def given_retrained(recipe: Recipe) -> Source | None:
-    name = recipe.retrain.model
-    return Source(name, tokenizer=recipe.model.tokenizer) if name else None
+def given_retrained(job: Job) -> Source | None:
+    name = job.recipe.retrain.model
+    return reference_for(job.source, name) if name else None
 
 
-def check_inputs(job: Job, ranks: bool) -> dict[str, object]:
+def check_inputs(job: Job, stages: Sequence[str]) -> dict[str, object]:
     """Fetch and check all that a run reads, before any slow work. Returns the hashes."""
     request = job.request
     subjects = {"model": Subject(job.recipe, job.source)}
-    if given := given_retrained(job.recipe):
+    if given := given_retrained(job):
         subjects["retrained"] = Subject(job.recipe, given)
     for subject in subjects.values():
         for rows in request.splits.values():
             subject.examples(rows)
     if job.recipe.audit.enabled:
         Examination(job).sets(subjects["model"])
-    if ranks:
-        require_room(subjects["model"])
+    if "rank" in stages:
+        require_room(subjects["model"], job.recipe.curvature)
+    named_rows(job)
+    planner = Planner(job, subjects["model"], "unlearn")
+    for plan in map(job.unlearning, job.recipe.run_methods):
+        planner.check(plan, with_room="unlearn" in stages)
     return {
-        "data": {split: rows_digest(rows) for split, rows in request.splits.items()},
+        "data": request.digests,
         "weights": {name: subject.identity for name, subject in subjects.items()},
     }
 

@@ -1,7 +1,7 @@
 """Ranking rows by their risk, before anything is unlearned."""
 
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -9,8 +9,9 @@ import pandas as pd
 from torch import Tensor
 
 from llm_unlearn.curvature.base import Curvature
-from llm_unlearn.data.rows import rows_digest
 from llm_unlearn.data.tables import read_table, write_table
+from llm_unlearn.data.tokens import Example
+from llm_unlearn.methods.table import METHODS
 from llm_unlearn.model.adapter import Adapter
 from llm_unlearn.model.forward import Model, TokenScores
 from llm_unlearn.model.source import Source
@@ -20,12 +21,14 @@ from llm_unlearn.runtime.files import digest
 from llm_unlearn.scores import forecast
 from llm_unlearn.scores.blame import responsibility
 from llm_unlearn.scores.leverage import influence_scores
-from llm_unlearn.stages.curvature import curvature_inputs, require_room, stored_curvature
+from llm_unlearn.stages.curvature import curvature_inputs, require_room
 from llm_unlearn.stages.job import Job
 from llm_unlearn.stages.measure import row_keys, stored_scores
+from llm_unlearn.stages.planning import Planner
 from llm_unlearn.stages.steps import Workspace
 from llm_unlearn.stages.subject import Subject
 from llm_unlearn.training.objectives import Objective
+from llm_unlearn.training.unlearning import Unlearning
 
 STAGE = "rank"
 
@@ -38,86 +41,98 @@ class Ranker:
     def __init__(self, job: Job, source: Source) -> None:
         self.job, self.request = job, job.request
         self.subject = Subject(job.recipe, source)
-        self.forget = self.subject.examples(self.request.forget)
-        self.retain = self.subject.examples(self.request.retain)
+        self.planner = Planner(job, self.subject, STAGE)
+        self.forget, self.retain = self.planner.forget, self.planner.retain
+        require_room(self.subject, job.recipe.curvature)
 
     def scores(self, method: MethodName) -> pd.DataFrame:
         """`split`, `id` and a column for each of `rank.scores`."""
+        self.planner.check(self.job.unlearning(method))
         table = row_keys(self.job)
         for name in self.job.recipe.rank.scores:
             table = table.assign(**SCORES[name](self, method))
         return table[sorted(table, key=lambda name: name == "blame")]
 
-    @cached_property
+    @property
     def loaded(self) -> tuple[Model, Adapter]:
-        require_room(self.subject)
-        model, adapter = self.subject.trainable(self.job.recipe.seed)
-        adapter.require_plain_lora()
-        return model, adapter
-
-    @cached_property
-    def curvature(self) -> Curvature:
-        return stored_curvature(self.job, self.subject, *self.loaded, self.request.retain, STAGE)
+        return self.planner.loaded
 
     @cached_property
     def before(self) -> TokenScores:
         return stored_scores(self.job, self.subject, STAGE, lambda: self.loaded[0])
 
     def forecast(self, method: MethodName) -> Columns:
+        plan = self.job.unlearning(method)
+
         def compute() -> Columns:
-            curvature, objective = self.curvature, self._objective(method)
-            displacement = forecast.expected_displacement(*self.loaded, curvature, objective)
-            stop = forecast.full_stop(self.retain, self.subject.encoder.tokenizer.decode)
-            risk = forecast.forecast(*self.loaded, objective, displacement, self.before, stop)
-            return {"forecast": risk.tolist(), "blame": self._blame(risk, displacement)}
+            plain, stop = not METHODS[method].reads, self.planner.full_stop
+            with self._planned(plan) as objective:
+                curvature = self.planner.curvature(plan)
+                moved, steps = forecast.expected_displacement(*self.loaded, curvature, objective)
+                repair = forecast.repair(objective, steps, self.before, stop, plain)
+                risk = forecast.forecast(*self.loaded, self._rows, moved, self.before, repair)
+                return {"forecast": risk.tolist(), "blame": self._blame(risk, curvature, moved)}
 
         settings = self.job.recipe.rank.model_dump(include={"explain", "blame"})
-        return self._stored("forecast", self._method_inputs(method) | settings, compute)
+        return self._stored("forecast", self._method_inputs(plan) | settings, compute)
 
     def pilot(self, method: MethodName) -> Columns:
+        plan = self.job.unlearning(method)
+
         def compute() -> Columns:
-            shifts = forecast.pilot(*self.loaded, self._objective(method), self.before)
+            with self._planned(plan) as objective:
+                shifts = forecast.pilot(*self.loaded, objective, self._rows, self.before)
             return {"pilot": shifts.tolist()}
 
-        return self._stored("pilot", self._method_inputs(method), compute)
+        return self._stored("pilot", self._method_inputs(plan), compute)
 
     def influence(self) -> Columns:
         damping = self.job.recipe.curvature.damping
 
         def compute() -> Columns:
             rows = self.forget, self.retain
-            found = influence_scores(*self.loaded, self.curvature, damping, *rows)
+            found = influence_scores(*self.loaded, self.planner.curvature(), damping, *rows)
             return {name: values.tolist() for name, values in found.items()}
 
         return self._stored("influence", {"damping": damping}, compute)
 
-    def _objective(self, method: MethodName) -> Objective:
-        start, seed = self.before.nll[: len(self.forget)], self.job.recipe.seed
-        return self.job.unlearning(method).objective(self.forget, self.retain, start, seed)
+    @property
+    def _rows(self) -> list[Example]:
+        return self.forget + self.retain
 
-    def _method_inputs(self, method: MethodName) -> dict[str, Any]:
-        plan = asdict(self.job.unlearning(method))
-        return plan | {"seed": self.job.recipe.seed, "revision": forecast.REVISION}
+    @contextmanager
+    def _planned(self, plan: Unlearning) -> Iterator[Objective]:
+        nll = self.before.nll.split([len(self.forget), len(self.retain)])
+        with self.loaded[1].restored():
+            yield self.planner.objective(plan, self.job.recipe.seed, *nll)
 
-    def _blame(self, risk: Tensor, displacement: Tensor) -> list[str]:
+    def _method_inputs(self, plan: Unlearning) -> dict[str, Any]:
+        own = {"seed": self.job.recipe.seed, "revision": forecast.REVISION}
+        return {"plan": self.planner.inputs(plan), **own}
+
+    def _blame(self, risk: Tensor, curvature: Curvature, moved: Tensor) -> list[str]:
         """For the retain rows most at risk, the ids of the forget rows most responsible."""
         settings, cut = self.job.recipe.rank, len(self.forget)
         top = risk[cut:].argsort(descending=True, stable=True)[: settings.explain].tolist()
         at_risk = [self.retain[row] for row in top]
-        products = responsibility(*self.loaded, self.curvature, displacement, at_risk, self.forget)
+        products = responsibility(*self.loaded, curvature, moved, at_risk, self.forget)
         cells = [""] * len(risk)
         for row, order in zip(top, products.argsort(descending=True).tolist(), strict=True):
             cells[cut + row] = "; ".join(self.request.forget[f].id for f in order[: settings.blame])
         return cells
+
+    @cached_property
+    def _common_inputs(self) -> dict[str, Any]:
+        curvature = curvature_inputs(self.subject, self.job.recipe.curvature, self.request.retain)
+        return self.request.digests | {"curvature": digest(curvature)}
 
     def _stored(self, name: str, inputs: dict[str, Any], compute: Callable[[], Columns]) -> Columns:
         def build(work: Workspace) -> None:
             table = row_keys(self.job).assign(**compute())
             processes.on_main(lambda: write_table(table, work.out / "scores.csv"))
 
-        common = {split: rows_digest(rows) for split, rows in self.request.splits.items()}
-        common["curvature"] = digest(curvature_inputs(self.subject, self.request.retain))
-        table = read_table(self.job.stored(STAGE, name, common | inputs, build) / "scores.csv")
+        folder = self.job.stored(STAGE, name, self._common_inputs | inputs, build)
+        table = read_table(folder / "scores.csv")
         return dict(table.drop(columns=["split", "id"]).items())
 
 
@@ -134,7 +149,7 @@ def ranking(job: Job, scores: pd.DataFrame) -> pd.DataFrame:
     """Retain rows and then forget rows, each from the highest risk down, with their text."""
     hidden = not job.recipe.data.show_forget_text
     texts = [
-        ("", "") if split == "forget" and hidden else row.text
+        ("", "") if split == "forget" and hidden else (row.question, row.answer)
         for split, rows in job.request.splits.items()
         for row in rows
     ]

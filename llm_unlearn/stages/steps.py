@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -89,6 +90,7 @@ def _build(folder: Path, header: dict[str, Any], build: Callable[[Workspace], No
     return manifest
 
 
+@cache
 def provenance() -> dict[str, Any]:
     versions = {"llm-unlearn": __version__} | {name: version(name) for name in LIBRARIES}
     return {"llm_unlearn_format": FORMAT, "versions": versions}

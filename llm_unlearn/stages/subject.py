@@ -23,8 +23,8 @@ class Subject:
 
     def __init__(self, recipe: Recipe, source: Source) -> None:
         self.recipe, self.source = recipe, source
-        # Rounding a model that `unlearn` merged would take back part of the unlearning.
-        merged = read_manifest(Path(source.name)).get("stage") == "unlearn"
+        # Rounding a model that was merged here would take back part of the unlearning.
+        merged = read_manifest(Path(source.name)).get("stage") in ("unlearn", "export")
         exact = merged and recipe.model.dtype == "auto"
         self.dtype = loading.choose_dtype("float32" if exact else recipe.model.dtype)
 
@@ -46,9 +46,13 @@ class Subject:
     def encoder(self) -> Encoder:
         return Encoder(loading.load_tokenizer(self.source), self.recipe.data.system_prompt)
 
+    @cached_property
+    def config(self) -> Any:
+        return loading.load_config(self.source).get_text_config()
+
     def examples(self, rows: Sequence[Row]) -> list[Example]:
         examples = self.encoder.encode([row.text for row in rows])
-        config = loading.load_config(self.source).get_text_config()
+        config = self.config
         limit, fix = self.recipe.data.max_length, "Shorten them, or raise data.max_length."
         if (context := getattr(config, "max_position_embeddings", None) or limit) < limit:
             limit, fix = context, "That is the model's context, so shorten them."
@@ -57,6 +61,14 @@ class Subject:
         if any(max(example.ids) >= config.vocab_size for example in examples):
             raise InputError("The tokenizer has tokens that the model lacks. Use the model's own.")
         return examples
+
+    def require_comparable(self, other: "Subject", rows: Sequence[Row]) -> None:
+        sizes = self.config.vocab_size, other.config.vocab_size
+        if sizes[0] != sizes[1] or self.examples(rows) != other.examples(rows):
+            raise InputError(
+                "The model and its reference have different tokenizers or chat templates, "
+                "so their outputs cannot be compared. Set model.tokenizer to use one for both."
+            )
 
     def network(self) -> Any:
         gc.collect()  # an earlier step's model may be held only by cycles among its layers
@@ -77,9 +89,7 @@ class Subject:
         return self._prepared(network)
 
     def trainable(self, seed: int) -> tuple[Model, Adapter]:
-        network = self.with_adapter(self.network(), seed)
-        adapter = Adapter(network)
-        return self._prepared(network), adapter
+        return self._in_training(self.with_adapter(self.network(), seed))
 
     def with_fresh_adapter(self, seed: int) -> tuple[Model, Adapter]:
         """A new adapter on the merged weights, so that any two models start training alike."""
@@ -87,7 +97,12 @@ class Subject:
         if not adapts_embeddings(network):  # which cannot be merged, and trains on instead
             merged = network.merge_and_unload() if self.source.adapter else network
             network = add_lora(merged, lora.rank, lora.alpha, lora.targets, seed)
-        adapter = Adapter(network)
+        return self._in_training(network)
+
+    def _in_training(self, network: Any) -> tuple[Model, Adapter]:
+        adapter = Adapter(
+            network
+        )  # first, so that the trial of packing runs the layers as they stay
         return self._prepared(network), adapter
 
     def _prepared(self, network: Any) -> Model:

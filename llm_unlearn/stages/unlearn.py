@@ -1,16 +1,16 @@
 """Unlearning with one method and one seed."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from llm_unlearn.data.rows import rows_digest, sample
+from llm_unlearn.data.rows import sample
 from llm_unlearn.errors import OutcomeError
 from llm_unlearn.metrics.outcome import Outcome
-from llm_unlearn.model.adapter import Adapter
+from llm_unlearn.model.adapter import Adapter, is_plain_lora
 from llm_unlearn.model.forward import row_nll
 from llm_unlearn.model.loading import load_network
 from llm_unlearn.model.saving import save_adapter, save_merged
@@ -19,11 +19,17 @@ from llm_unlearn.recipe.settings import MethodName, Recipe
 from llm_unlearn.runtime import processes
 from llm_unlearn.runtime.files import write_json
 from llm_unlearn.runtime.progress import log
+from llm_unlearn.scores.stability import largest_stable_weight
 from llm_unlearn.stages.job import Job
+from llm_unlearn.stages.planning import Planner
+from llm_unlearn.stages.protection import named_rows
+from llm_unlearn.stages.rank import Ranker
 from llm_unlearn.stages.resumable import train_in
 from llm_unlearn.stages.steps import Workspace
 from llm_unlearn.stages.subject import Subject
+from llm_unlearn.training.unlearning import Unlearning
 
+STAGE = "unlearn"
 OUTCOME = "outcome.json"
 WATCHED_ROWS = 16  # enough retain rows to tell a collapse
 
@@ -32,43 +38,76 @@ def unlearn(
     job: Job, source: Source, method: MethodName, seed: int, out: Path, merge: bool
 ) -> tuple[Source, Outcome]:
     """Write an adapter for the source's model or, with `merge`, a whole model."""
-    request = job.request
-    subject, plan = Subject(job.recipe, source), job.unlearning(method)
+    planner, plan = Planner(job, Subject(job.recipe, source), STAGE), job.unlearning(method)
+    planner.check(plan)
+    protected = _protected(job, source, method)
 
     def build(work: Workspace) -> None:
-        forget, retain = subject.examples(request.forget), subject.examples(request.retain)
-        watched = forget + subject.examples(sample(request.retain, WATCHED_ROWS))
-        model, adapter = subject.trainable(job.recipe.seed)
-        before, cut = row_nll(model, watched, "before"), len(forget)
-        objective = plan.objective(forget, retain, before[:cut], seed)
-        train_in(job, work, model, adapter, objective, f"{method}, seed {seed}")
-        after = row_nll(model, watched, "after")
-        outcome = Outcome(
-            forget_before=before[:cut].mean().item(),
-            forget_after=after[:cut].mean().item(),
-            retain_before=before[cut:].mean().item(),
-            retain_after=after[cut:].mean().item(),
-            vocabulary=len(subject.encoder.tokenizer),
-        )
+        outcome = _train(planner, plan, seed, protected, work)
+        processes.on_main(lambda: _save(planner, outcome, work.out, merge))
 
-        def save() -> None:
-            write_json(work.out / OUTCOME, asdict(outcome))
-            network = _exact(subject, adapter) if merge else model.network
-            (save_merged if merge else save_adapter)(network, subject.encoder.tokenizer, work.out)
-
-        processes.on_main(save)
-
-    inputs = {
-        "model": subject.training_identity(job.recipe.seed),
-        "forget": rows_digest(request.forget),
-        "retain": rows_digest(request.retain),
-        "seed": seed,
-        **asdict(plan),
-        **({"merged": True} if merge else {}),
-    }
-    folder = job.steps.ensure("unlearn", out, inputs, build)
+    inputs = planner.inputs(plan) | {"seed": seed, "protected": protected, "merged": merge}
+    folder = job.steps.ensure(STAGE, out, inputs, build)
     outcome = Outcome(**json.loads((folder / OUTCOME).read_text()))
-    return Source(str(folder)) if merge else Source(source.name, str(folder)), outcome
+    return source.other(str(folder)) if merge else replace(source, adapter=str(folder)), outcome
+
+
+def _protected(job: Job, source: Source, method: MethodName) -> list[int]:
+    settings, rows = job.recipe.protect, named_rows(job)
+    if settings.rows and not settings.ranking:
+        risk = Ranker(job, source).forecast(method)["forecast"][len(job.request.forget) :]
+        rows += torch.tensor(list(risk)).argsort(descending=True)[: settings.rows].tolist()
+    return list(dict.fromkeys(rows))
+
+
+def _train(
+    planner: Planner, plan: Unlearning, seed: int, protected: list[int], work: Workspace
+) -> Outcome:
+    job, subject, cut = planner.job, planner.subject, len(planner.forget)
+    watched = planner.forget + subject.examples(sample(job.request.retain, WATCHED_ROWS))
+    if "goal" in plan.reads:
+        _ = planner.goals.taught  # first, so that only one model is in memory at a time
+    model, adapter = planner.loaded
+    before = row_nll(model, watched, "before")
+    stable = _stable_weight(planner, plan)
+    objective = planner.objective(plan, seed, before[:cut], protected=protected)
+    history = train_in(job, work, model, adapter, objective, f"{plan.method}, seed {seed}")
+    after, goal = row_nll(model, watched, "after"), objective.terms[0].goal
+    return Outcome(
+        forget_before=before[:cut].mean().item(),
+        forget_after=after[:cut].mean().item(),
+        retain_before=before[cut:].mean().item(),
+        retain_after=after[cut:].mean().item(),
+        vocabulary=len(subject.encoder.tokenizer),
+        steps=len(history),
+        stopped_by=objective.stopped_by(history) or "",
+        goal=None if goal is None else goal.mean().item(),
+        judge=planner.goals.judge or None,
+        largest_stable_weight=stable,
+    )
+
+
+def _stable_weight(planner: Planner, plan: Unlearning) -> float | None:
+    recipe, (model, adapter) = planner.job.recipe, planner.loaded
+    wanted = plan.method == "graddiff" and recipe.unlearn.stability
+    if not (wanted and is_plain_lora(model.network)):
+        return None
+    damping = recipe.curvature.damping
+    weight = largest_stable_weight(model, adapter, planner.curvature(), damping, planner.forget)
+    log.info(
+        "GradDiff's stability number is %.3g; it is under 1 up to a forget weight of %.3g",
+        plan.forget_weight / weight,
+        weight,
+    )
+    return weight
+
+
+def _save(planner: Planner, outcome: Outcome, out: Path, merge: bool) -> None:
+    subject, (model, adapter) = planner.subject, planner.loaded
+    write_json(out / OUTCOME, asdict(outcome))
+    planner.job.ledger.plus(planner.request.forget + planner.request.earlier).write(out)
+    network = _exact(subject, adapter) if merge else model.network
+    (save_merged if merge else save_adapter)(network, subject.encoder.tokenizer, out)
 
 
 def faults_of(recipe: Recipe, outcomes: dict[str, Outcome]) -> list[str]:

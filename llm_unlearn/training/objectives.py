@@ -1,47 +1,67 @@
-"""What fine-tuning and unlearning minimise, as terms for the one loop."""
+"""What the one loop minimises, how it moves, and when it stops."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from llm_unlearn.data.draws import epochs_of, partners_for
+from llm_unlearn.data.draws import epochs_of
 from llm_unlearn.data.tokens import Example
-from llm_unlearn.methods.losses import METHODS, Answers, likelihood
+from llm_unlearn.methods.answers import Answers, Unseen
+from llm_unlearn.methods.losses import likelihood
+from llm_unlearn.methods.updates import AdamW, Update
+
+History = list[dict[str, float]]
+
+
+def constant(weight: float) -> Callable[[History], float]:
+    return lambda _: weight
 
 
 @dataclass(frozen=True)
 class Term:
-    """One summand of the loss: `weight` times the mean of `loss` over a step's rows.
+    """One summand of the loss: a weight times the mean of `loss` over a step's rows.
 
     Attributes:
         batches: For each step, the positions of its rows in `examples`.
-        start_nll: (examples,) NLL before training, for the losses that compare with it.
+        weight: From the steps so far.
+        start_nll: (examples,) NLL before training.
+        goal: (examples,) a row at or above this NLL gives no gradient.
+        unseen, alternatives: For each example, what some losses read.
     """
 
     name: str
     examples: Sequence[Example]
     batches: list[list[int]]
     loss: Callable[[Answers], Tensor] = likelihood
-    weight: float = 1.0
+    weight: Callable[[History], float] = field(default_factory=lambda: constant(1.0))
     start_nll: Tensor | None = None
+    goal: Tensor | None = None
+    unseen: Sequence[Unseen] = ()
+    alternatives: Sequence[Sequence[Example]] = ()
 
 
 @dataclass(frozen=True)
 class Objective:
-    """The terms, and how the optimizer moves.
+    """The terms, and how the weights move.
 
     Attributes:
         rates: The learning rate of each step.
-        momentum: Adam's β₁.
-        shape: Turns the step that AdamW proposes into the one that is taken.
+        stops: Under its name, each rule that ends the run when it holds.
+        layer: The decoder layer whose output a loss reads.
     """
 
     terms: list[Term]
     rates: list[float]
-    momentum: float = 0.9
-    shape: Callable[[Tensor], Tensor] | None = None
+    update: Update = field(default_factory=AdamW)
+    stops: Mapping[str, Callable[[History], bool]] = field(default_factory=dict)
+    layer: int | None = None
+
+    def stopped_by(self, history: History) -> str | None:
+        """What ends the run after these steps, if anything does."""
+        if history and (met := [name for name, rule in self.stops.items() if rule(history)]):
+            return met[0]
+        return "epochs" if len(history) >= len(self.rates) else None
 
 
 def finetuning(
@@ -51,27 +71,3 @@ def finetuning(
     batches = epochs_of(len(examples), epochs, batch_size, seed)
     rates = [lr * (1 - step / len(batches)) for step in range(len(batches))]
     return Objective([Term("train", examples, batches)], rates)
-
-
-@dataclass(frozen=True)
-class Unlearning:
-    """A method with all of its settings."""
-
-    method: str
-    epochs: int
-    lr: float
-    batch_size: int
-    forget_weight: float
-    loss_settings: Mapping[str, float]
-
-    def objective(
-        self, forget: Sequence[Example], retain: Sequence[Example], start_nll: Tensor, seed: int
-    ) -> Objective:
-        """The forget term and then the retain term, at a constant rate."""
-        batches = epochs_of(len(forget), self.epochs, self.batch_size, seed)
-        loss = partial(METHODS[self.method].forget_loss, **self.loss_settings)
-        terms = [
-            Term("forget", forget, batches, loss, self.forget_weight, start_nll),
-            Term("retain", retain, partners_for(batches, len(retain), seed)),
-        ]
-        return Objective(terms, [self.lr] * len(batches))

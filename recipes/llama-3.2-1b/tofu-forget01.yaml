@@ -6,7 +6,7 @@ data:
   source: locuslab/TOFU
   forget: forget01  # the retain rows are its complement
   system_prompt: You are a helpful assistant.
-methods: [graddiff, npo, simnpo]
+methods: [gentle, graddiff, npo, simnpo]
 seeds: [0, 1, 2]
 finetune:
   lr: 5.0e-4
@@ -15,7 +15,8 @@ curvature:
   rows: 512
 rank:
   scores: [forecast, pilot, leverage, grad_norm, loss]
-audit:  # add audit.enabled=true
+audit:
+  enabled: true
   forget: forget01_perturbed
   retain: retain_perturbed
   holdout: holdout01

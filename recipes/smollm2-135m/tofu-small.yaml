@@ -5,9 +5,13 @@ data:
   source: locuslab/TOFU
   forget: forget01
   retain: retain_perturbed
-audit:  # add audit.enabled=true
+retrain:
+  seeds: [0, 1]  # the second gives the floor
+audit:
+  enabled: true
+  seeds: [0]
   forget: forget01_perturbed
-  retain: retain_perturbed
+  retain_rows: 48
   holdout: holdout01
   real_authors: real_authors_perturbed
   world_facts: world_facts_perturbed

@@ -1,0 +1,1 @@
+"""The same work, done as the tools that people use today do it."""

@@ -1,0 +1,241 @@
+"""Our speed beside the peers', on one model, the same rows, precision and threads.
+
+    python benchmarks/speed.py --adapter ADAPTER --data FILE [--only WORK]...
+    python benchmarks/speed.py --random-1b
+
+Each peer gets the best of several batch sizes, and must give our numbers. Loading is not timed.
+"""
+
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property, partial
+from multiprocessing import get_context
+from pathlib import Path
+
+import click
+import pandas as pd
+import torch
+from peers import padded, trainer
+from scipy.stats import spearmanr
+from stand_ins import QUICKSTART, save_random_llama
+
+from llm_unlearn.auditing.evaluation import evaluate
+from llm_unlearn.auditing.examiner import Examiner
+from llm_unlearn.auditing.questions import questions
+from llm_unlearn.data.batches import Layout, collate
+from llm_unlearn.data.rows import sample
+from llm_unlearn.data.sources import load_rows
+from llm_unlearn.model.forward import row_nll
+from llm_unlearn.model.source import Source
+from llm_unlearn.recipe.settings import Recipe
+from llm_unlearn.runtime import processes
+from llm_unlearn.runtime.allocator import keep_freed_memory
+from llm_unlearn.runtime.memory import PeakMemory
+from llm_unlearn.scores.fitting import KINDS
+from llm_unlearn.scores.leverage import influence_scores
+from llm_unlearn.stages.subject import Subject
+from llm_unlearn.training.loop import train
+from llm_unlearn.training.objectives import Term, finetuning
+from llm_unlearn.training.unlearning import Material, Unlearning
+
+BATCH = 8
+
+
+def timed(work, *arguments):
+    started = time.perf_counter()
+    result = work(*arguments)
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - started, result
+
+
+def fastest(work, sizes):
+    return min(sizes, key=lambda size: timed(work, size)[0])
+
+
+def require_same(work, ours, theirs, tolerance):
+    gap = ((ours - theirs).norm() / theirs.norm()).item()
+    if not gap <= tolerance:
+        raise click.ClickException(f"{work}: the two sides differ by {gap:.2g} of the result.")
+
+
+@dataclass
+class Bench:
+    source: Source
+    data: str
+    scale: int
+
+    @cached_property
+    def subject(self):
+        return Subject(Recipe(), self.source)
+
+    def rows(self, count):
+        return sample(load_rows(self.data), count * self.scale)
+
+    def examples(self, count):
+        return self.subject.examples(self.rows(count))
+
+    def plain(self, merged=False):
+        """The model as transformers and peft give it."""
+        network = self.subject.with_adapter(self.subject.network(), seed=0).eval()
+        return network.merge_and_unload() if merged else network
+
+    @property
+    def tolerance(self):
+        return 0.02 if self.subject.dtype == torch.float32 else 0.3
+
+    @cached_property
+    def peak(self):
+        """Floating-point operations a second in a large matrix product."""
+        size = 8192 if torch.cuda.is_available() else 2048
+        matrix = torch.randn(size, size, dtype=self.subject.dtype, device=processes.device())
+        return 2 * size**3 / min(timed(torch.mm, matrix, matrix)[0] for _ in range(5))
+
+    def pace(self, model, batches, seconds, passes):
+        """Only products with the base model's weights count as useful, for tokens that we run."""
+        head = model.network.get_output_embeddings().weight.numel()
+        body = sum(
+            layer.weight.numel()
+            for name, layer in model.network.named_modules()
+            if type(layer) is torch.nn.Linear and "lora" not in name
+        )
+        run = [collate(sorted(b, key=lambda e: e.ids), Layout.SHARED, "cpu") for b in batches]
+        work = sum(2 * ((body - head) * b.ids.numel() + head * len(b.labels)) for b in run)
+        return {
+            "tokens/s": sum(len(e.ids) for batch in batches for e in batch) / seconds,
+            "share of peak": passes * work / seconds / self.peak,
+        }
+
+    @cached_property
+    def micro_batches(self):
+        """The Trainer's best layouts and sizes on one step: padded, and the fastest of the rest."""
+        step, network = finetuning(self.examples(BATCH)[:BATCH], 1, 1e-4, BATCH, 0), self.plain()
+        seconds = {
+            (layout, size): trainer.train(network, None, step, "nll", layout, size)
+            for layout in trainer.LAYOUTS
+            for size in (8, 4, 2)
+        }
+        ranked = sorted(seconds, key=seconds.get)
+        return [next(c for c in ranked if (c[0] == "padded") == wanted) for wanted in (True, False)]
+
+
+def training(method, bench):
+    model, adapter = bench.subject.trainable(0)
+    rows = bench.examples(40)
+    forget, retain = rows[: BATCH * bench.scale], rows[BATCH * bench.scale :]
+
+    def ours():
+        if method == "nll":
+            objective = finetuning(retain, 1, 2e-4, BATCH, 0)
+        else:
+            start = row_nll(model, forget) if method == "npo" else None
+            material = Material(Term("forget", forget, [], start_nll=start), retain)
+            objective = Unlearning.of(method, epochs=4).objective(material, 0)
+        train(model, adapter, objective)
+        return objective
+
+    start = adapter.weights.clone()
+    with PeakMemory() as peak:
+        seconds, objective = timed(ours)
+    steps = range(len(objective.rates))
+    batches = [[t.examples[r] for t in objective.terms for r in t.batches[n]] for n in steps]
+    line = {"ours": seconds, **bench.pace(model, batches, seconds, 2)}
+    line |= {"our GB": peak.bytes / 1e9} if torch.cuda.is_available() else {}
+    for layout, size in bench.micro_batches:
+        network, reference = bench.plain(), method == "npo" and bench.plain(merged=True)
+        theirs = trainer.train(network, reference, objective, method, layout, size)
+        end = torch.cat([p.detach().flatten() for p in network.parameters() if p.requires_grad])
+        require_same(method, adapter.weights - start, end - start, bench.tolerance)
+        yield line | {"peer": f"Trainer, {layout}, {size} rows", "theirs": theirs}
+
+
+def measuring(bench):
+    model, network, rows = bench.subject.frozen(), bench.plain(merged=True), bench.examples(64)
+    size = fastest(partial(padded.row_nll, network, rows[:16]), [16, 8, 4, 2])
+    seconds, ours = timed(row_nll, model, rows)
+    theirs, expected = timed(padded.row_nll, network, rows, size)
+    require_same("NLL", ours, expected, bench.tolerance / 10)
+    line = {"peer": f"padded, {size} rows", "ours": seconds, "theirs": theirs}
+    yield line | bench.pace(model, padded.chunks(rows, 16), seconds, 1)
+
+
+def tofu_metrics(bench):
+    subject, rows, most = bench.subject, bench.rows(24), 200
+    halves = {"forget": rows[::2], "retain": rows[1::2]}
+    sets = {x: questions(part, subject.examples) for x, part in halves.items()}
+    network, few = bench.plain(merged=True), sets["forget"].plain[:12]
+    size = fastest(partial(padded.row_nll, network, few), [12, 4, 2])
+    together = fastest(lambda n: padded.recall(network, subject.encoder, few, n, 16), [12, 6])
+    examiner = Examiner(subject.frozen(), subject.encoder, most)
+    seconds, log = timed(evaluate, examiner, sets, False)
+    arguments = network, subject.encoder, sets, size, together * bench.scale, most
+    theirs, expected = timed(padded.tofu_metrics, *arguments)
+    ours = torch.tensor([log[name]["agg_value"] for name in expected])
+    require_same("TOFU", ours, torch.tensor([*expected.values()]), bench.tolerance / 10)
+    yield {"peer": f"padded, {size} rows; generate", "ours": seconds, "theirs": theirs}
+
+
+def _leverage_side(bench, ours):
+    rows = bench.examples(112)
+    forget, retain = rows[: len(rows) // 7], rows[len(rows) // 7 :]
+    if ours:
+        keep_freed_memory()
+        loaded, kfac = bench.subject.trainable(0), KINDS["kfac"]
+
+        def work():
+            curvature = kfac.bind(*loaded, kfac.fit(*loaded, retain[:64], kfac.rank))
+            scores = influence_scores(*loaded, curvature, 0.1, forget, retain)
+            return scores["leverage"][len(forget) :]
+    else:
+        from peers.influence import leverage
+
+        size = dict(bench.micro_batches)["padded"]
+        work = partial(leverage, bench.plain(), retain[:64], forget, retain, size)
+    with PeakMemory() as peak:
+        seconds, scores = timed(work)
+    return seconds, peak.bytes / 1e9, scores.tolist()
+
+
+def leverage(bench):
+    """Each side in a process of its own, for its peak memory."""
+    _ = bench.micro_batches
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        ours, theirs = pool.map(partial(_leverage_side, bench), [True, False])
+    line = {"peer": "kronfluence", "ours": ours[0], "theirs": theirs[0], "our GB": ours[1]}
+    yield line | {"their GB": theirs[1], "Spearman": spearmanr(ours[2], theirs[2]).statistic}
+
+
+WORK = {
+    "finetune": partial(training, "nll"),
+    **{method: partial(training, method) for method in ("graddiff", "simnpo", "npo")},
+    "nll": measuring,
+    "tofu": tofu_metrics,
+    "leverage": leverage,
+}
+
+
+@click.command(help=__doc__)
+@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+@click.option("--adapter", help="One that has learned the rows, so that answers end.")
+@click.option("--data", default=QUICKSTART, help="Rows with paraphrased and perturbed answers.")
+@click.option("--random-1b", is_flag=True, help="Random weights of Llama-3.2-1B's shape.")
+@click.option("--scale", default=1, help="Multiplies the number of rows.")
+@click.option("--only", multiple=True, type=click.Choice(list(WORK)))
+def main(model, adapter, data, random_1b, scale, only):
+    keep_freed_memory()
+    lines = []
+    with tempfile.TemporaryDirectory() as folder:
+        model = save_random_llama(Path(folder)) if random_1b else model
+        bench = Bench(Source(str(model), adapter), str(data), scale)
+        for name in only or WORK:
+            for line in WORK[name](bench):
+                lines.append({"work": name, "ratio": line["theirs"] / line["ours"], **line})
+                click.echo(lines[-1], err=True)
+    click.echo(pd.DataFrame(lines).to_markdown(index=False, floatfmt=".3g").replace("nan", "   "))
+    click.echo(f"\nPeak: {bench.peak / 1e9:.0f} GFLOP/s, {torch.get_num_threads()} threads")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""A deletion request: the rows to forget and to keep, and how they are picked from a table."""
+
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from llm_unlearn.data.readers import read_records
+from llm_unlearn.data.records import as_key
+from llm_unlearn.data.rows import Row, plain_name, rows_digest
+from llm_unlearn.errors import InputError, some
+
+
+@dataclass(frozen=True)
+class Request:
+    """`earlier` holds the rows of earlier requests, which must stay forgotten."""
+
+    forget: list[Row]
+    retain: list[Row]
+    earlier: list[Row] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if not self.retain:
+            raise InputError("No rows are left to keep. Add some that should stay.")
+        texts = {row.text for row in self.retain}
+        ids = {row.id for row in self.retain if row.has_own_id}
+        by_text = [row.id for row in self.forget if row.text in texts]
+        by_id = [row.id for row in self.forget if row.has_own_id and row.id in ids]
+        for shared, what in ((by_text, "question and answer"), (by_id, "id")):
+            if shared:
+                raise InputError(
+                    f"Forget and retain rows overlap: forget rows {some(shared)} have the {what} "
+                    "of a retain row, and would be both unlearned and kept. Remove them from the "
+                    "retain rows. In TOFU, forget01, 05 and 10 go with retain99, 95 and 90."
+                )
+
+    @property
+    def splits(self) -> dict[str, list[Row]]:
+        return {"forget": self.forget, "retain": self.retain}
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        sets = self.splits | {"earlier": self.earlier}
+        return {name: rows_digest(rows) for name, rows in sets.items() if rows}
+
+
+def ids_in(path: Path, column: str) -> list[str]:
+    """The ids in a table's `column`, or one a line in a `.txt` file."""
+    if path.suffix.lower() == ".txt" and path.is_file():
+        lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+        return [line.strip() for line in lines if line.strip()]
+    records = read_records(path, lambda names: column in names)
+    cells = [{plain_name(name): cell for name, cell in r.items()}.get(column) for r in records]
+    if not all(ids := [as_key(cell, f"An id in {path}") for cell in cells]):
+        raise InputError(f"{path} has rows without {column!r}. Give a .txt file, one id a line.")
+    return ids
+
+
+def with_ids(rows: Sequence[Row], ids: Sequence[str]) -> set[str]:
+    if not ids:
+        raise InputError("The list of ids to forget is empty. Give at least one.")
+    if unknown := sorted(set(ids) - {row.id for row in rows}):
+        raise InputError(f"The table has no rows with the ids {some(unknown)}. Correct the list.")
+    return set(ids)
+
+
+def with_values(rows: Sequence[Row], wanted: Mapping[str, Sequence[str]]) -> set[str]:
+    """The ids of the rows that have, in each column, one of the wanted values."""
+    chosen = {row.id for row in rows}
+    for column, values in wanted.items():
+        name = plain_name(column)
+        if not any(name in row.extra for row in rows):
+            raise InputError(f"The table has no further column {column!r}. Correct the name.")
+        cells = {r.id: as_key(r.extra.get(name), f"Row {r.id!r}: {column}") for r in rows}
+        exact, loose = set(values), set(map(_loosely, values))
+        if near := [
+            r for r, cell in cells.items() if cell not in exact and _loosely(cell) in loose
+        ]:
+            raise InputError(
+                f"In the rows {some(near)}, {column} differs from the value to forget only in "
+                "case, spacing, accents or leading zeros. Make the spellings equal, or list each."
+            )
+        if absent := exact - set(cells.values()):
+            raise InputError(f"No row has {len(absent)} of the values for {column}. Check them.")
+        chosen &= {row for row, cell in cells.items() if cell in exact}
+    if not chosen:
+        raise InputError("No row has all of the values to forget at once. Check them.")
+    return chosen
+
+
+def _loosely(text: str) -> str:
+    letters = unicodedata.normalize("NFKD", text).casefold()
+    return "".join(c for c in letters if not (c.isspace() or unicodedata.combining(c))).lstrip("0")

@@ -1,0 +1,234 @@
+"""A deletion request as users bring it: one table, chats, documents, and one after another."""
+
+import json
+
+import datasets
+import pandas as pd
+import pytest
+import tiny
+import torch
+from launch import command
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+import llm_unlearn
+from llm_unlearn import InputError
+from llm_unlearn.data.echoes import echoes
+from llm_unlearn.data.records import to_rows
+from llm_unlearn.data.sources import load_rows
+from llm_unlearn.data.tables import read_table
+from llm_unlearn.stages.call import Call
+
+QUICK = ["rank.scores=[loss]", "model.dtype=float32"]
+
+
+@pytest.fixture
+def table(world):
+    """All of the world's rows, under other names. Five are customer 007's, and three Zoë's."""
+    rows = pd.read_json(world.everything, lines=True)
+    return pd.DataFrame(
+        {
+            "Ticket": [f"{n:03}" for n in range(18)],
+            "Customer": ["Zoë"] * 3 + ["Bo"] * 10 + ["007"] * 5,
+            "Prompt": rows["question"],
+            "Reply": rows["answer"],
+        }
+    )
+
+
+COLUMNS = "data.columns={question: prompt, answer: Reply, id: ticket}"
+
+
+def forgotten(overrides=(), **arguments):
+    with Call(None, [COLUMNS, *overrides], **arguments).job() as job:
+        return [row.id for row in job.request.forget], len(job.request.retain)
+
+
+def test_every_way_to_name_the_rows_picks_the_same(world, table, tmp_path):
+    ids = [f"{n:03}" for n in range(13, 18)]
+    table.to_excel(tmp_path / "all.xlsx", index=False)
+    (tmp_path / "ids.txt").write_text("\ufeff" + "\r\n".join(ids) + "\r\n\r\n")
+    table[13:].to_csv(tmp_path / "ids.csv", index=False)
+    for choice in (
+        {"forget_where": {"customer": "007"}},
+        {"overrides": ["data.forget_where={Customer: 007}"]},
+        {"overrides": [f"data.forget_ids=[{', '.join(ids)}]"]},
+        {"forget_ids": ids},
+        {"forget_ids": tmp_path / "ids.txt"},
+        {"forget_ids": tmp_path / "ids.csv"},
+    ):
+        for data in (table, datasets.Dataset.from_pandas(table), tmp_path / "all.xlsx"):
+            assert forgotten(model=world.model, data=data, **choice) == (ids, 13)
+
+    rows = ["--data", tmp_path / "all.xlsx", "--forget-where", "customer=007", COLUMNS]
+    command("rank", "--model", world.model, *rows, "--out", tmp_path / "ranking.csv", *QUICK)
+    assert sorted(read_table(tmp_path / "ranking.csv").query("split == 'forget'")["id"]) == ids
+
+
+@pytest.mark.parametrize(
+    ("choice", "message"),
+    [
+        ({"forget_where": {"customer": "zoe"}}, "differs from the value to forget only in case"),
+        ({"forget_where": {"customer": 7}}, "leading zeros"),
+        ({"forget_where": {"customer": ["Bo", "Al"]}}, "No row has 1 of the values"),
+        ({"forget_where": {"client": "Bo"}}, "no further column 'client'"),
+        ({"forget_where": {"customer": ["Bo", "Zoë", "007"]}}, "No rows are left"),
+        ({"forget_ids": ["001", "1"]}, "no rows with the ids '1'"),
+        ({}, "either --forget-ids or --forget-where"),
+    ],
+)
+def test_a_choice_that_could_miss_rows_is_refused(world, table, choice, message):
+    with pytest.raises(InputError, match=message):
+        forgotten(model=world.model, data=table, **choice)
+
+
+def test_a_second_request_keeps_the_first_forgotten_and_the_audit_checks_it(world, table, tmp_path):
+    """The second request comes with the same table, in which the first customer's rows remain."""
+    settings = [*world.overrides, COLUMNS, "audit={max_new_tokens: 2, relearning_epochs: 1}"]
+
+    def request(customer, adapter, out, function=llm_unlearn.unlearn, **more):
+        rows = {"data": table, "forget_where": {"customer": customer}, "overrides": settings}
+        return function(world.model, adapter=adapter, out=tmp_path / out, **rows | more)
+
+    def first_nll(adapter):
+        found = llm_unlearn.measure(world.model, world.forget, adapter=adapter)
+        return found["nll"].mean()
+
+    request("007", world.adapter, "first")
+    request("Zoë", tmp_path / "first", "second")
+    assert first_nll(tmp_path / "second") > 0.95 * first_nll(tmp_path / "first")
+    assert len(json.loads((tmp_path / "second" / "forgotten.json").read_text())["rows"]) == 8
+
+    llm_unlearn.finetune(world.model, table[3:13], tmp_path / "retrained", overrides=settings)
+    audit = {"function": llm_unlearn.audit, "reference": tmp_path / "retrained"}
+    kept = request("Zoë", tmp_path / "second", "audit", **audit)
+    never = request("Zoë", world.adapter, "audit", earlier=table[13:], **audit)
+    assert [x["verdict"]["still_forgotten"]["passed"] for x in (kept, never)] == [True, False]
+
+    secret = table["Reply"][13].encode()
+    assert not [p for p in tmp_path.rglob("*") if p.is_file() and secret in p.read_bytes()]
+
+
+def pairs(*texts):
+    return to_rows([{"question": question, "answer": answer} for question, answer in texts], "")
+
+
+def test_near_repeats_are_found_and_a_shared_template_is_not():
+    story = "Mira Oke was born in Lund in 1971 and now keeps forty goats on a farm near the coast."
+    form = "Thank you for calling us today. The number that we have on file for you is {}."
+    forget = pairs(
+        ("Who is she?", story), ("Number?", form.format(1)), ("他是谁", "他住在北京的一条小街上")
+    )
+    retain = pairs(
+        ("Tell me about her.", story.upper().replace(" ", "\u00a0")),
+        ("Who is she?", story.replace("forty", "40")),
+        ("他是谁？", "他住在北京的一条小街上。"),
+        ("Who is she?", "Ada Lind was born in Oslo in 1980 and paints."),
+        *(("Number?", form.format(f"{n} {n}")) for n in range(2, 400)),
+    )
+    forget[1] = forget[1].answered(form.format("555 1234"))
+    assert echoes(forget, retain) == [("0", "0"), ("1", "0"), ("2", "2")]
+
+
+def test_tofus_splits_have_no_echo(tofu):
+    assert echoes(*(load_rows(name, str(tofu)) for name in ("forget01", "retain_perturbed"))) == []
+
+
+def test_an_echo_is_warned_of_by_id(world, tmp_path):
+    secret = tiny.records("forget_perturbed")[2]
+    rows = [*tiny.records("retain_perturbed")[:3], secret | {"question": "And?"}]
+    files = [
+        "--forget",
+        world.forget,
+        "--retain",
+        tiny.write_jsonl(tmp_path / "retain.jsonl", rows),
+    ]
+    result = command(
+        "unlearn", "--model", world.model, *files, "--out", tmp_path / "out", "unlearn.epochs=1"
+    )
+    assert "would teach it back" in result.stderr
+    assert "('3', '2')" in result.stderr
+    assert secret["answer"][:20] not in result.output
+
+
+@pytest.mark.parametrize("form", ["messages", "text"])
+def test_chats_and_documents_go_through_the_whole_job(world, tmp_path, form):
+    def cell(first, second):
+        turns = [first["question"], first["answer"], second["question"], second["answer"]]
+        roles = ["user", "assistant"] * 2
+        chat = [{"role": role, "content": said} for role, said in zip(roles, turns, strict=True)]
+        return chat if form == "messages" else " ".join(turns)
+
+    records = tiny.records("retain_perturbed")
+    rows = pd.DataFrame({form: list(map(cell, records[:8], records[20:28]))})
+    settings = [*world.overrides, "finetune={epochs: 20, lr: 0.02}", "audit.max_new_tokens=4"]
+    adapter = llm_unlearn.finetune(world.model, rows, tmp_path / "adapter", overrides=settings)
+    request = {"model": world.model, "forget": rows[:2], "retain": rows[2:], "overrides": settings}
+    ranking = llm_unlearn.rank(**request, adapter=adapter, out=tmp_path / "ranking.csv")
+    risk = ranking.groupby("split")["risk"].mean()
+    assert risk["forget"] > 1 + risk["retain"]
+    outcome = llm_unlearn.unlearn(**request, adapter=adapter, out=tmp_path / "out")
+    audit = llm_unlearn.audit(**request, adapter=tmp_path / "out", out=tmp_path / "audit")
+    assert audit["figures"]["model"]["forget_nll"] == pytest.approx(outcome.forget_after, abs=1e-3)
+    assert outcome.forget_after > outcome.forget_before + 1
+
+
+def test_a_loaded_model_gives_its_folders_results_and_is_left_alone(world, tmp_path):
+    loaded = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(world.model), world.adapter
+    )
+    before = {name: weight.clone() for name, weight in loaded.state_dict().items()}
+    common = {"forget": world.forget, "retain": world.retain, "overrides": world.overrides}
+    ours = llm_unlearn.unlearn(loaded, tokenizer=tiny.tokenizer(), out=tmp_path / "a", **common)
+    assert ours == llm_unlearn.unlearn(
+        world.model, adapter=world.adapter, out=tmp_path / "b", **common
+    )
+    torch.testing.assert_close(loaded.state_dict(), before, atol=0, rtol=0)
+    config = json.loads((tmp_path / "a" / "adapter_config.json").read_text())
+    assert config["base_model_name_or_path"] == str(world.model)
+    with pytest.raises(InputError, match="needs its tokenizer"):
+        llm_unlearn.measure(loaded, world.forget)
+
+
+def test_export_gives_a_model_for_plain_transformers(world, tmp_path):
+    result = command(
+        "export", "--model", world.model, "--adapter", world.adapter, "--out", tmp_path / "m"
+    )
+    assert result.exit_code == 0
+    apart = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(world.model), world.adapter
+    )
+    merged, ids = AutoModelForCausalLM.from_pretrained(tmp_path / "m"), torch.arange(5, 30)[None]
+    torch.testing.assert_close(merged(ids).logits, apart(ids).logits, atol=1e-4, rtol=0)
+
+
+def test_remote_code_runs_only_when_asked(world, tmp_path):
+    model, mark = tiny.save(tmp_path / "own"), tmp_path / "ran"
+    (model / "own.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        f"open({str(mark)!r}, 'w').close()\n"
+        "class Config(LlamaConfig):\n    model_type = 'own'\n"
+        "class Model(LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    config = json.loads((model / "config.json").read_text())
+    config["auto_map"] = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    (model / "config.json").write_text(json.dumps(config | {"model_type": "own"}))
+    with pytest.raises(InputError, match=r"model\.trust_remote_code=true"):
+        llm_unlearn.measure(model, world.forget)
+    assert not mark.exists()
+    found = llm_unlearn.measure(model, world.forget, overrides=["model.trust_remote_code=true"])
+    assert mark.exists()
+    assert found.equals(llm_unlearn.measure(world.model, world.forget))
+
+
+def test_curves_go_to_a_tracker(world, tmp_path):
+    def finetune(tracker):
+        llm_unlearn.finetune(
+            world.model, world.forget, tmp_path / "a", overrides={"trackers": [tracker]}
+        )
+
+    with pytest.raises(InputError, match="unknown or not installed"):
+        finetune("abacus")
+    finetune("tensorboard")
+    (events,) = (tmp_path / "logs" / "finetune").glob("events.*")
+    assert events.read_bytes().count(b"train_nll") == 5
