@@ -61,6 +61,10 @@ def test_the_commands_of_the_readme_and_of_a_request_run(world, tmp_path, monkey
     assert "risk" in capsys.readouterr().out
 
 
+def test_the_example_of_the_theory_holds():
+    exec(*blocks("docs/theory.md", "python"))
+
+
 def test_every_method_is_described():
     page = (ROOT / "docs" / "methods.md").read_text()
     assert sorted(re.findall(r"^\| `(\w+)` \|", page.split("\n## ")[2], re.M)) == sorted(METHODS)
