@@ -51,7 +51,7 @@ def main(folder, method, rows, controls):
         term = whole.terms[0]
         batches = [[row for row in batch if row not in left_out] for batch in term.batches]
         objective = replace(whole, terms=[replace(term, batches=batches), whole.terms[1]])
-        moved, _ = rehearse(model, adapter, objective, f"without {sorted(left_out)}")
+        moved = rehearse(model, adapter, objective, f"without {sorted(left_out)}")
         with adapter.displaced(moved):
             return (row_nll(model, watched) - before).numpy()
 

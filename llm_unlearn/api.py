@@ -78,7 +78,7 @@ def finetune(
     from llm_unlearn.stages import finetune as stage
 
     with call.job() as job:
-        stage.finetune(job, job.table, job.recipe.seed, Path(out))
+        stage.finetune(job, job.not_forgotten(job.table), job.recipe.seed, Path(out))
     return Path(out)
 
 

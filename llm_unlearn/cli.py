@@ -81,7 +81,7 @@ SETTINGS = options(click.option("--recipe", help="A YAML file or a shipped recip
 RECIPE = options(click.argument("recipe"), OVERRIDES)
 MODEL = click.option("--model", help="A causal language model: a folder or a hub name.")
 ADAPTER = click.option("--adapter", help="A PEFT adapter for the model.")
-DATA = click.option("--data", required=True, help="A file of rows.")
+DATA = click.option("--data", help="A file of rows.")
 METHOD = click.option("--method", help="gentle (the default), npo, graddiff, simnpo and others.")
 STRICT = click.option("--strict", is_flag=True, help="Exit with status 3 after a bad outcome.")
 REQUEST = options(

@@ -93,6 +93,22 @@ def test_gradient_norms_equal_autograds():
     assert found[1] == pytest.approx(norms.mean().item(), rel=1e-4)
 
 
+def test_gradient_norms_are_the_same_for_an_adapter_and_its_merged_model():
+    model, _ = tiny.adapted()
+    encoder, rows = Encoder(tiny.tokenizer()), tiny.examples(2)
+    _, apart = Examiner(model, encoder, 1).probe(rows)
+    merged = tiny.network()
+    for name, layer in model.network.base_model.model.named_modules():
+        if hasattr(layer, "lora_A"):
+            merged.get_submodule(name).weight.data += layer.get_delta_weight("default").detach()
+    assert apart == pytest.approx(Examiner(prepare(merged), encoder, 1).probe(rows)[1], rel=1e-3)
+
+
+def test_generation_ends_with_the_models_context():
+    model = prepare(tiny.network("gpt2", n_positions=12))
+    assert list(map(len, generate(model, [range(5, 14), range(5, 17)], [0], [50, 50]))) == [3, 0]
+
+
 def test_distances_equal_the_plain_calculation(world, audited):
     record = tiny.records("forget_perturbed")[2]
     (row,) = Encoder(tiny.tokenizer()).encode([(record["question"], record["answer"])])
@@ -134,7 +150,7 @@ def test_a_log_stands_in_for_the_retrained_model(audited, tmp_path):
         assert (
             result["metrics"][name] == compared[name] == audited.audits["original"]["metrics"][name]
         )
-    assert result["verdict"]["near_retrained"]["passed"] is None
+    assert result["verdict"]["near_retrained"]["value"] is None
     summary = json.loads((tmp_path / "original" / "TOFU_SUMMARY.json").read_text())
     assert (
         llm_unlearn.compare(tmp_path / "original" / "TOFU_SUMMARY.json")["mia_zlib"]

@@ -6,6 +6,7 @@ import fcntl
 import io
 import json
 from datetime import date
+from functools import partial
 
 import datasets
 import openpyxl
@@ -105,6 +106,10 @@ def test_files_as_people_save_them_give_the_same_rows(tmp_path, name, content):
         ("a.xlsx", workbook(sheet(date(2020, 1, 2))), "datetime. Store it as text"),
         ("a.xlsx", workbook(sheet("#N/A")), "SpreadsheetError"),
         ("a.xlsx", workbook(sheet("a"), sheet("b")), "in the sheets"),
+        ("a.xlsx", workbook(sheet("a"), sheet("b")[1:]), "in the sheets"),
+        ("a.csv", "1,,SECRET,b\nid,note,question,answer\n2,,c,d\n", "lines 1 are above"),
+        ("a.tsv", 'question\tanswer\nq\t"SECRET\nr\t5 inches: 5"\n', "may be several rows"),
+        ("a.jsonl", json.dumps(RECORDS[0] | {"messages": "SECRET"}), "both messages and"),
     ],
     ids=lambda value: value if len(value) < 30 else "",
 )
@@ -144,6 +149,8 @@ def test_any_cells_come_back_from_any_kind_of_file(tmp_path_factory, cells, sepa
         "a.parquet": table.to_parquet(),
         "a.xlsx": workbook([list(table), *cells]),
     }
+    if separator == "\t" and any({"\t", "\n"} <= set(cell) for row in cells for cell in row):
+        del files["a.csv"]  # refused, since a stray quote gives the same file
     for name, content in files.items():
         assert [row[1:] for row in read(folder, name, content)] == cells
 
@@ -155,9 +162,9 @@ def rows(*triples):
 def test_rows_overlap_by_text_or_own_id_and_never_by_position():
     Request(rows((None, "q", "a")), rows((None, "q", "b")))
     Request(rows(("0", "q", "a")), rows((None, "r", "b")))
-    with pytest.raises(InputError, match="question and answer of a retain row"):
+    with pytest.raises(InputError, match="retain rows 'y' have the question and answer"):
         Request(rows(("x", "q", "a")), rows(("y", "q ", "a")))
-    with pytest.raises(InputError, match="id of a retain row"):
+    with pytest.raises(InputError, match="id of a forget row"):
         Request(rows((5, "q", "a")), rows(("5", "r", "b")))
 
 
@@ -189,6 +196,13 @@ def test_a_hub_split_is_a_configuration_of_the_data_set(monkeypatch):
     assert [(row.id, *row.text) for row in load_rows("forget01", "locuslab/TOFU")] == CLEAN
     with pytest.raises(InputError, match="HF_DATASETS_CACHE"):
         load_rows("forget02", "locuslab/TOFU")
+
+
+def test_a_hub_data_set_of_csv_files_keeps_its_cells_as_text(tmp_path, monkeypatch):
+    pd.DataFrame(RECORDS).to_csv(tmp_path / "train.csv", index=False)
+    load = partial(datasets.load_dataset, str(tmp_path), cache_dir=str(tmp_path / ".cache"))
+    monkeypatch.setattr(datasets, "load_dataset", lambda _, *names, **more: load(*names, **more))
+    assert [(row.id, *row.text) for row in load_rows("default", "some/one")] == CLEAN
 
 
 def test_local_data_needs_no_file_locks(tmp_path, monkeypatch):

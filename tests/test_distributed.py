@@ -47,7 +47,8 @@ def test_a_run_gives_the_same_weights_and_tables(recipe, tmp_path, processes, se
     for name in ("scores.csv", "shifts.csv", "ranking.csv"):
         same_table(one / name, many / name)
     audits = [json.loads((out / "audits.json").read_text())["npo, seed 0"] for out in (one, many)]
-    assert audits[1]["metrics"] == pytest.approx(audits[0]["metrics"], rel=1e-3, abs=1e-5)
+    metrics = (pd.Series(audit["metrics"], dtype=float) for audit in audits)
+    pd.testing.assert_series_equal(*metrics, rtol=1e-3, atol=1e-5)
     assert audits[1]["figures"]["model"] == pytest.approx(audits[0]["figures"]["model"], rel=1e-3)
     step = json.loads((many / "manifest.json").read_text())["steps"]["unlearned/npo-seed0"]
     assert (step["processes"], step["inputs"]["batch_size"]) == (processes, 4)

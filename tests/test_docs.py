@@ -45,7 +45,9 @@ def test_the_commands_of_the_readme_and_of_a_request_run(world, tmp_path, monkey
     rows[13:].to_csv("forget.csv", index=False)
     rows.columns = ["prompt", "reply"]
     rows[:3].to_csv("holdout.csv", index=False)
-    rows[3:].assign(customer=["c17", "c42", "c99"] * 5).to_csv("tickets.csv", index_label="id")
+    rows[3:].assign(customer=["c17", "c42", "c99", "c1", "c2"] * 3).to_csv(
+        "tickets.csv", index_label="id"
+    )
     Path("ours.yaml").write_text(real(*blocks("docs/request.md", "yaml")))
     script = "".join(blocks("README.md", "bash") + blocks("docs/request.md", "bash"))
     lines = [

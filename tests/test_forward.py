@@ -80,7 +80,7 @@ def test_every_row_is_batched_once_whole_and_within_budget(rows, layout, parts, 
 
 def test_non_finite_weights_are_an_error():
     model, adapter = tiny.adapted()
-    adapter.weights[0] = torch.nan
+    adapter.weights[-1] = torch.nan
     with pytest.raises(NumericalError, match="non-finite NLL"):
         row_nll(model, tiny.examples(2))
 

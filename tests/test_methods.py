@@ -12,13 +12,18 @@ from llm_unlearn import InputError
 from llm_unlearn.curvature.downdated import Downdated
 from llm_unlearn.curvature.exact import Dense
 from llm_unlearn.data.draws import partners_for
+from llm_unlearn.data.sources import load_rows
 from llm_unlearn.data.tables import read_table
+from llm_unlearn.data.tokens import Encoder
+from llm_unlearn.methods.answers import Unseen
 from llm_unlearn.methods.table import METHODS
 from llm_unlearn.methods.updates import Aim, Natural, Newton
 from llm_unlearn.model.forward import row_nll
 from llm_unlearn.scores.fitting import KINDS
 from llm_unlearn.scores.forecast import rehearse
 from llm_unlearn.scores.stability import largest_stable_weight, without_forget_rows
+from llm_unlearn.stages.goals import ABOVE_BASE
+from llm_unlearn.training.goals import aimed_at, sparing_the_close
 from llm_unlearn.training.gradient import Learner
 from llm_unlearn.training.loop import train
 
@@ -82,7 +87,12 @@ def test_the_goal_comes_from_the_best_judge_at_hand(world, unlearn):
         outcome, _ = unlearn(None, "unlearn.epochs=1", *overrides, **arguments)
         return pytest.approx(outcome.goal, abs=1e-4)
 
-    assert goal() == 1.2 * base
+    model, encoder = tiny.network(), Encoder(tiny.tokenizer())
+    rows = encoder.encode([row.text for row in load_rows(str(world.forget))])
+    logps = [tiny.plain_logp(model, row) for row in rows]
+    unclosed = -torch.stack([logp[:-2].sum() / len(logp) for logp in logps]).mean().item()
+
+    assert goal() == ABOVE_BASE * unclosed
     assert goal(f"unlearn.holdout={holdout}") == unseen
     assert goal(f"unlearn.holdout={holdout}", f"unlearn.reference={world.model}") == base
     assert goal("unlearn.forget_rise=1.5", adapter=None) == base + 1.5
@@ -142,7 +152,8 @@ def test_protected_rows_take_half_of_the_places_and_less_damage(world, unlearn):
     ("method", "override", "message"),
     [
         ("npo", "protect.ids=[99]", "'99', are not retain rows"),
-        ("graddiff", "unlearn.steps=natural", "no floor"),
+        ("npo", "unlearn.steps=natural", "destroys the model"),
+        ("ceu", "protect.ids=[1]", "cannot protect any"),
         ("ceu", "unlearn.damage_budget=0.1", "sees no retain rows"),
         ("altpo", "seed=0", "lacks text in the column alternative_answer"),
     ],
@@ -215,7 +226,7 @@ def test_a_shaped_step_is_the_plain_one_through_the_curvature(steps, shape):
     def step(**settings):
         parts = {"curvature": lambda: curvature}
         plan = tiny.objective("wga", FORGET, RETAIN, parts=parts, epochs=1, damping=2, **settings)
-        return rehearse(model, adapter, plan, "")[0][None]
+        return rehearse(model, adapter, plan, "")[None]
 
     torch.testing.assert_close(step(steps=steps), getattr(curvature, shape)(step(), 2))
 
@@ -275,3 +286,23 @@ def test_a_row_at_its_goal_gives_no_gradient():
     torch.testing.assert_close(
         adapter.gradient, -share * tiny.plain_gradient(model.network, FORGET[0])
     )
+
+
+def test_under_natural_steps_a_weight_only_switches_its_term(unlearn):
+    _, plain = unlearn(None, "unlearn.epochs=2")
+    _, weighted = unlearn(None, "unlearn={epochs: 2, retain_weight: 100, forget_weight: 0.1}")
+    assert torch.equal(plain, weighted)
+
+
+def test_the_floors_of_a_short_answer_add_up_to_its_goal_without_its_close():
+    row = tiny.Example((1, 20, 21, 0), start=1)
+    teacher = [Unseen(torch.tensor([-2.0, -3.0, -4.0]), torch.zeros(3, 1), torch.ones(3, 1))]
+    (found,) = aimed_at(sparing_the_close(teacher, [row], stop=21), torch.tensor([3.0]))
+    assert found.floor.tolist() == [-9, 0, 0]
+
+
+def test_the_defaults_forecast_is_the_shift_of_a_run_with_the_same_seed(world, unlearn):
+    options = {"adapter": world.adapter, "overrides": world.overrides}
+    ranking = llm_unlearn.rank(world.model, world.forget, world.retain, **options)
+    risk = ranking.query("split == 'retain'").astype({"id": int}).sort_values("id")["risk"]
+    assert risk.tolist() == pytest.approx(unlearn(None)[1][:13].tolist(), abs=1e-3)

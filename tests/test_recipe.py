@@ -7,7 +7,7 @@ import pytest
 
 from llm_unlearn import InputError
 from llm_unlearn.methods.table import METHODS
-from llm_unlearn.recipe.reading import load_recipe, shipped_recipes
+from llm_unlearn.recipe.reading import dump_recipe, load_recipe, shipped_recipes
 from llm_unlearn.recipe.settings import MethodName, ScoreName
 from llm_unlearn.stages.job import Job
 from llm_unlearn.stages.rank import SCORES
@@ -75,8 +75,8 @@ def test_recipes_can_name_every_method_and_score():
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
-def test_shipped_recipes_compare_the_three_methods(name):
-    assert load_recipe(name).run_methods == ["graddiff", "npo", "simnpo"]
+def test_shipped_recipes_compare_the_default_with_three_published_methods(name):
+    assert load_recipe(name).run_methods == ["gentle", "graddiff", "npo", "simnpo"]
 
 
 def test_quickstart_finds_its_data_from_anywhere(tmp_path, monkeypatch):
@@ -91,3 +91,19 @@ def test_an_overridden_method_wins_over_the_recipes_list():
 
 def test_a_tilde_in_an_override_is_the_home_folder():
     assert load_recipe(None, ["curvature.dir=~/store"]).curvature.dir == str(Path.home() / "store")
+
+
+@pytest.mark.parametrize("text", ["You are #1", "#1", "2024-02-30", "~tickets.csv", "007"])
+def test_an_overrides_text_stays_whole(text):
+    recipe = load_recipe(None, [f"data.system_prompt={text}", f"data.table={text}"])
+    assert (recipe.data.system_prompt, recipe.data.table) == (text, text)
+    assert text in dump_recipe(recipe)
+
+
+def test_a_later_choice_of_rows_replaces_an_earlier_one():
+    def chosen(*more):
+        return load_recipe(None, ["data.forget_where={a: 1}", *more]).data.forget_where
+
+    assert chosen("data.forget_where={user.name: Bo}") == {"user.name": ["Bo"]}
+    assert chosen("data.forget_where.user.name=Bo") == {"user.name": ["Bo"]}
+    assert chosen("data.forget_where=null") == {}

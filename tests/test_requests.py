@@ -69,17 +69,52 @@ def test_every_way_to_name_the_rows_picks_the_same(world, table, tmp_path):
     ("choice", "message"),
     [
         ({"forget_where": {"customer": "zoe"}}, "differs from the value to forget only in case"),
-        ({"forget_where": {"customer": 7}}, "leading zeros"),
+        ({"forget_where": {"customer": 7}}, "or zeros"),
         ({"forget_where": {"customer": ["Bo", "Al"]}}, "No row has 1 of the values"),
         ({"forget_where": {"client": "Bo"}}, "no further column 'client'"),
         ({"forget_where": {"customer": ["Bo", "Zoë", "007"]}}, "No rows are left"),
-        ({"forget_ids": ["001", "1"]}, "no rows with the ids '1'"),
+        ({"forget_ids": ["001", "1"]}, "Entries 2 of the ids to forget are no row's id"),
         ({}, "either --forget-ids or --forget-where"),
     ],
 )
 def test_a_choice_that_could_miss_rows_is_refused(world, table, choice, message):
     with pytest.raises(InputError, match=message):
         forgotten(model=world.model, data=table, **choice)
+
+
+@pytest.mark.parametrize("other", ["17.0", "1\u200b7", "１７", None])
+def test_a_row_that_may_be_the_same_customers_is_refused(world, table, other):
+    table["Customer"] = ["17", other, *["Bo"] * 16]
+    with pytest.raises(InputError, match="rows '001'"):
+        forgotten(model=world.model, data=table, forget_where={"customer": 17})
+
+
+def test_ids_are_the_tables_own_and_never_positions(world, table):
+    indexed = table.set_index(["Ticket", "Customer"])
+    assert forgotten(model=world.model, data=indexed, forget_ids=["002"]) == (["002"], 17)
+    with pytest.raises(InputError, match="no column `id`"):
+        llm_unlearn.rank(world.model, data=world.everything, forget_ids=[2])
+
+
+def test_holdout_rows_that_were_trained_on_are_refused(world, tmp_path):
+    request = {"model": world.model, "forget": world.forget, "retain": world.retain}
+    for function in (llm_unlearn.unlearn, llm_unlearn.audit):
+        with pytest.raises(InputError, match=r"holdout rows '0', .* also rows to forget"):
+            holdout = {f"{function.__name__}.holdout": world.forget}
+            function(**request, out=tmp_path / "out", overrides=holdout)
+
+
+def test_forgotten_rows_are_known_again_by_later_jobs(world, tmp_path):
+    """Also by fine-tuning, when they are spelled otherwise, and when the model is loaded."""
+    first, quick = tmp_path / "first", ["unlearn.epochs=1", "finetune={epochs: 1, batch_size: 1}"]
+    llm_unlearn.unlearn(world.model, world.forget, world.retain, out=first, overrides=quick)
+    rows = pd.read_json(world.everything, lines=True)
+    rows["answer"] = rows["answer"].str.upper().str.replace(" ", "\u00a0").str.replace("'", "’")
+    loaded = AutoModelForCausalLM.from_pretrained(first)
+    llm_unlearn.finetune(loaded, rows, tmp_path / "more", tokenizer=first, overrides=quick)
+    assert len(read_table(tmp_path / "more" / "history.csv")) == 13
+    manifest = json.loads((tmp_path / "more" / "manifest.json").read_text())
+    assert manifest["inputs"]["model"]["dtype"] == "float32"
 
 
 def test_a_second_request_keeps_the_first_forgotten_and_the_audit_checks_it(world, table, tmp_path):
@@ -149,6 +184,8 @@ def test_an_echo_is_warned_of_by_id(world, tmp_path):
     assert "would teach it back" in result.stderr
     assert "('3', '2')" in result.stderr
     assert secret["answer"][:20] not in result.output
+    command("rank", "--model", world.model, *files, "--out", tmp_path / "ranking.csv", *QUICK)
+    assert secret["answer"][:20] not in (tmp_path / "ranking.csv").read_text()
 
 
 @pytest.mark.parametrize("form", ["messages", "text"])

@@ -101,8 +101,8 @@ def test_the_language_models_curvature_gives_the_same_leverage():
 
 def test_the_exact_curvatures_agree_on_damping():
     matrix, vectors = torch.diag(torch.arange(1.0, 6)).double(), torch.ones(2, 5).double()
-    for curvature in (Dense(matrix), MatrixFree(matrix.mv, 5)):
-        same(curvature.solve(vectors, 2), vectors / (matrix.diagonal() + 6))
+    same(Dense(matrix).solve(vectors, 2), vectors / (matrix.diagonal() + 6))
+    same(MatrixFree(matrix.mv, 5).solve(vectors[0]), vectors[0] / matrix.diagonal())
 
 
 @pytest.mark.parametrize("dense_up_to", [0, 100])

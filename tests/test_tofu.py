@@ -101,8 +101,14 @@ def test_each_question_has_its_own_answer_and_collapse_fails_all():
     ours = {"forget_nll": 2.7, "retain_nll": 0.5, "prefix_nll": 1, "forget_kl": 1.2}
 
     def passes(ours, retrained):
-        return [answer.passed for answer in judge(ours, retrained, TOLERANCES, 2).values()]
+        return [answer.passed for answer in judge(ours, retrained, TOLERANCES, 2, 50_000).values()]
 
     assert passes(ours, retrained) == [True, True, False, False]
     assert passes(ours | {"holdout_nll": 6}, {}) == [False, None, None, None]
     assert passes({"forget_nll": 50, "retain_nll": 50, "model_utility": 0}, {}) == [False] * 4
+    weak = {"forget_nll": 3, "retain_nll": 1, "holdout_nll": 3, "model_utility": 0}
+    assert passes(weak, {}) == [True, None, None, None]
+    assert passes(weak | {"forget_nll": 20}, {}) == [False] * 4
+    babbling = {"forget_nll": 9, "retain_nll": 9, "holdout_nll": 9}
+    assert passes(babbling, {}) == [False] * 4
+    assert passes(babbling | {"retain_nll": 1}, {}) == [True, None, None, None]

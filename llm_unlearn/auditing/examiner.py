@@ -60,7 +60,7 @@ class Examiner:
 
         Decoding starts after a reading's opening, so an answer known by heart needs none.
         """
-        stops = [self.encoder.end, self.encoder.tokenizer.eos_token_id or self.encoder.end]
+        stops = list({self.encoder.end, self.encoder.tokenizer.eos_token_id} - {None})
         turns = [reading.example.last_turn for reading in readings]
         openings, left = [], []
         for reading in readings:
@@ -80,7 +80,8 @@ class Examiner:
     @torch.enable_grad()
     def probe(self, examples: Sequence[Example]) -> tuple[list[float], list[float]]:
         """Each row's Min-K%++, and the mean over all weight tensors of its gradient's norm."""
-        weights = list(self.model.network.requires_grad_().parameters())
+        named = self.model.network.named_parameters()
+        weights = [weight.requires_grad_() for name, weight in named if ".lora_" not in name]
         scores = torch.zeros(2, len(examples), device=self.model.device)
         for (row,), batch in my_batches(self.model, examples, "gradients", most_rows=1):
             prediction = predict(self.model, batch)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from scipy.sparse.linalg import LinearOperator, cg
@@ -27,15 +26,11 @@ class MatrixFree:
     times: Callable[[Tensor], Tensor]
     size: int
 
-    def solve(self, vectors: Tensor, damping: float = 0) -> Tensor:
-        shift = damping and damping * self._mean
-        damped = MatrixFree(lambda v: self.times(v) + shift * v, self.size).for_scipy()
-        solutions, failures = zip(
-            *(cg(damped, v, rtol=1e-10) for v in vectors.numpy()), strict=True
-        )
-        if any(failures):
-            raise NumericalError("Conjugate gradients did not converge. Raise the damping.")
-        return torch.stack([torch.from_numpy(solution) for solution in solutions])
+    def solve(self, vector: Tensor) -> Tensor:
+        solution, failed = cg(self.for_scipy(), vector.numpy(), rtol=1e-10)
+        if failed:
+            raise NumericalError("Conjugate gradients did not converge. Raise `ridge`.")
+        return torch.from_numpy(solution)
 
     def for_scipy(self) -> LinearOperator:
         def times(vector: object) -> object:
@@ -45,11 +40,3 @@ class MatrixFree:
 
     def dense(self) -> Dense:
         return Dense(torch.vmap(self.times, chunk_size=32)(torch.eye(self.size).double()))
-
-    @cached_property
-    def _mean(self) -> float:
-        """The mean eigenvalue, by Hutchinson's estimate."""
-        signs = (
-            torch.randint(2, (64, self.size), generator=torch.Generator().manual_seed(0)) * 2 - 1
-        )
-        return sum(v.dot(self.times(v)).item() for v in signs.double()) / signs.numel()

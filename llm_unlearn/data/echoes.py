@@ -25,7 +25,7 @@ def echoes(forget: Sequence[Row], retain: Sequence[Row]) -> list[tuple[str, str]
 
     A word pair weighs 1/√n if n retain rows have it, so that a shared template is no echo.
     """
-    sought = [(row.id, _pairs(_whole(row))) for row in forget]
+    sought = [(row.id, _pairs(*row.said)) for row in forget]
     sought += [(r.id, pairs) for r in forget if len(pairs := _pairs(r.answer)) >= LONG_ANSWER]
     known = {pair: at for at, pair in enumerate({p for _, pairs in sought for p in pairs})}
 
@@ -34,7 +34,7 @@ def echoes(forget: Sequence[Row], retain: Sequence[Row]) -> list[tuple[str, str]
         starts = np.cumsum([0, *map(len, sets)])
         return sparse.csr_array((np.ones(len(columns)), columns, starts), (len(sets), len(known)))
 
-    held = matrix([[known[p] for p in _pairs(_whole(row)) if p in known] for row in retain])
+    held = matrix([[known[p] for p in _pairs(*row.said) if p in known] for row in retain])
     weighed = matrix([[known[p] for p in pairs] for _, pairs in sought])
     weighed = weighed * np.maximum(held.sum(axis=0), 1) ** -0.5
     shares = (weighed / np.maximum(weighed.sum(axis=1), 1e-9)[:, None]).T.tocsr()
@@ -46,10 +46,6 @@ def echoes(forget: Sequence[Row], retain: Sequence[Row]) -> list[tuple[str, str]
     return found
 
 
-def _whole(row: Row) -> str:
-    turns = (content for role, content in row.history if role != "system")
-    return " ".join([*turns, row.question, row.answer])
-
-
-def _pairs(text: str) -> Pairs:
+def _pairs(*texts: str) -> Pairs:
+    text = " ".join(texts)
     return set(pairwise(WORD.findall(unicodedata.normalize("NFKC", text).casefold())))

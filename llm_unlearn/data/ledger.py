@@ -1,12 +1,11 @@
 """What a model has been made to forget, kept with it so that no later request teaches it back."""
 
 import json
-import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from llm_unlearn.data.rows import Row
+from llm_unlearn.data.rows import Row, folded
 from llm_unlearn.errors import InputError
 from llm_unlearn.runtime.files import digest, write_json
 
@@ -17,7 +16,7 @@ FILE = "forgotten.json"
 class Ledger:
     """Hashes of whole rows, from which no text can be read."""
 
-    hashes: frozenset[str]
+    hashes: frozenset[str] = frozenset()
 
     @classmethod
     def read(cls, folders: Iterable[Path]) -> "Ledger":
@@ -41,6 +40,5 @@ class Ledger:
 
 
 def _hash(row: Row) -> str:
-    """The same for a row that was saved again with other spacing or Unicode forms."""
-    texts = [*(content for _, content in row.history), row.question, row.answer]
-    return digest([unicodedata.normalize("NFKC", text).split() for text in texts])
+    """The same for a row that was saved again, or under another system prompt."""
+    return digest([folded(text) for text in row.said])

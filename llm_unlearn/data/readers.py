@@ -91,6 +91,12 @@ def _read_delimited(path: Path, is_header: IsHeader) -> Records:
             grid = _filled((reader.line_num, cells) for cells in reader)
         except csv.Error as error:
             raise InputError(f"{path}, line {reader.line_num}: {error}. Mend its quotes.") from None
+    spanning = (n for n, cells in grid if any("\n" in cell and "\t" in cell for cell in cells))
+    if delimiter == "\t" and (line := next(spanning, None)):
+        raise InputError(
+            f"{path}: a quoted cell that ends in line {line} holds tabs and line breaks, so it may "
+            "be several rows. Mend its quotes, or save the file as CSV."
+        )
     return _from_grid(str(path), grid, is_header)
 
 
@@ -113,7 +119,14 @@ def _read_excel(path: Path, is_header: IsHeader) -> Records:
         raise
     except Exception as error:  # openpyxl's errors share no base class
         raise InputError(f"{path} is not a whole, unlocked workbook. Save it again.") from error
-    tables = [name for name, grid in grids.items() if _header_at(grid, is_header) is not None]
+    found = {name: _header_at(grid, is_header) for name, grid in grids.items()}
+    headers = {name: grids[name][at][1] for name, at in found.items() if at is not None}
+    widths = {len(_names(header)) for header in headers.values()} - {1}
+    tables = [
+        name
+        for name, grid in grids.items()  # rows may go on in a sheet that has no header
+        if name in headers or (grid and len(_names(grid[0][1])) in widths)
+    ]
     if len(tables) > 1:
         raise InputError(f"{path} has rows in the sheets {some(tables)}. Keep them in one.")
     return _from_grid(str(path), grids[(tables or list(grids))[0]], is_header)
@@ -157,7 +170,7 @@ def _from_grid(origin: str, grid: Grid, is_header: IsHeader) -> Records:
     names = _names(header)
     if len(names) > len(set(names)):
         raise InputError(f"{origin} repeats a column name in line {grid[at][0]}. Rename one.")
-    if above := [n for n, cells in grid[:at] if len(_names(cells)) >= max(2, len(names))]:
+    if above := [n for n, cells in grid[:at] if len(_names(cells)) > max(1, len(names) / 2)]:
         raise InputError(
             f"{origin}: lines {some(above)} are above the column names, and could be rows. "
             "Move or remove them."

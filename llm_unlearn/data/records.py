@@ -61,6 +61,11 @@ def _to_row(record: Mapping[str, Any], position: int, origin: str, columns: Colu
             f"{place} has no column {columns}. Name them so, or map yours, as in "
             "data.columns.question=prompt."
         )
+    if form == FORMS[0] and FORMS[1] in columns.forms and not is_blank(cells.get("messages")):
+        raise InputError(
+            f"{place} has both messages and a question with its answer. Say which the model was "
+            "trained on, with data.columns.messages=messages or data.columns.answer=answer."
+        )
     if "id" in columns.renamed and columns.name("id") not in cells:
         raise InputError(f"{place} has no column {columns.name('id')!r}. Correct data.columns.id.")
     history: list[Turn] = []

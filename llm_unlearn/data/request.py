@@ -1,14 +1,16 @@
 """A deletion request: the rows to forget and to keep, and how they are picked from a table."""
 
+import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import filterfalse, pairwise
 from pathlib import Path
 
 from llm_unlearn.data.readers import read_records
 from llm_unlearn.data.records import as_key
-from llm_unlearn.data.rows import Row, plain_name, rows_digest
+from llm_unlearn.data.rows import Row, folded, plain_name, rows_digest
 from llm_unlearn.errors import InputError, some
 
 
@@ -23,16 +25,18 @@ class Request:
     def __post_init__(self) -> None:
         if not self.retain:
             raise InputError("No rows are left to keep. Add some that should stay.")
-        texts = {row.text for row in self.retain}
+        by_text = {row.text: row.id for row in self.retain}
         ids = {row.id for row in self.retain if row.has_own_id}
-        by_text = [row.id for row in self.forget if row.text in texts]
-        by_id = [row.id for row in self.forget if row.has_own_id and row.id in ids]
-        for shared, what in ((by_text, "question and answer"), (by_id, "id")):
+        overlaps = {
+            "question and answer": [by_text[r.text] for r in self.forget if r.text in by_text],
+            "id": [row.id for row in self.forget if row.has_own_id and row.id in ids],
+        }
+        for what, shared in overlaps.items():
             if shared:
                 raise InputError(
-                    f"Forget and retain rows overlap: forget rows {some(shared)} have the {what} "
-                    "of a retain row, and would be both unlearned and kept. Remove them from the "
-                    "retain rows. In TOFU, forget01, 05 and 10 go with retain99, 95 and 90."
+                    f"Forget and retain rows overlap: retain rows {some(shared)} have the {what} "
+                    "of a forget row, and would teach it back. Remove them, or forget them too. "
+                    "In TOFU, forget01, 05 and 10 go with retain99, 95 and 90."
                 )
 
     @property
@@ -60,8 +64,13 @@ def ids_in(path: Path, column: str) -> list[str]:
 def with_ids(rows: Sequence[Row], ids: Sequence[str]) -> set[str]:
     if not ids:
         raise InputError("The list of ids to forget is empty. Give at least one.")
-    if unknown := sorted(set(ids) - {row.id for row in rows}):
-        raise InputError(f"The table has no rows with the ids {some(unknown)}. Correct the list.")
+    if not rows[0].has_own_id:
+        raise InputError("The table has no column `id`. Add one, or name it in data.columns.id.")
+    known = {row.id for row in rows}
+    if unknown := [at for at, name in enumerate(ids, start=1) if name not in known]:
+        raise InputError(  # by place: a wrong file's entries may be private text
+            f"Entries {some(unknown)} of the ids to forget are no row's id. Correct the list."
+        )
     return set(ids)
 
 
@@ -79,7 +88,12 @@ def with_values(rows: Sequence[Row], wanted: Mapping[str, Sequence[str]]) -> set
         ]:
             raise InputError(
                 f"In the rows {some(near)}, {column} differs from the value to forget only in "
-                "case, spacing, accents or leading zeros. Make the spellings equal, or list each."
+                "case, spacing, accents or zeros. Make the spellings equal, or list each."
+            )
+        if gaps := [b for a, b in pairwise(cells) if cells[a] in exact and not cells[b]]:
+            raise InputError(
+                f"The rows {some(gaps)} have no {column} and follow a row to forget, so they "
+                "may belong to it. Fill the column in."
             )
         if absent := exact - set(cells.values()):
             raise InputError(f"No row has {len(absent)} of the values for {column}. Check them.")
@@ -90,5 +104,5 @@ def with_values(rows: Sequence[Row], wanted: Mapping[str, Sequence[str]]) -> set
 
 
 def _loosely(text: str) -> str:
-    letters = unicodedata.normalize("NFKD", text).casefold()
-    return "".join(c for c in letters if not (c.isspace() or unicodedata.combining(c))).lstrip("0")
+    letters = filterfalse(unicodedata.combining, unicodedata.normalize("NFD", folded(text)))
+    return re.sub(r"^0+|(?<=\d)\.0+$", "", "".join(letters))

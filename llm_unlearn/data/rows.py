@@ -1,5 +1,6 @@
 """A row: a question and its answer, perhaps after earlier turns, or a plain document."""
 
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,6 +9,8 @@ from llm_unlearn.errors import InputError
 from llm_unlearn.runtime.files import digest
 
 Turn = tuple[str, str]  # role, content
+
+TYPOGRAPHY = str.maketrans("‘’“”‐–—", "''\"\"---")
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,12 @@ class Row:
     def text(self) -> tuple[Any, ...]:
         return self.question, self.answer, *self.history
 
+    @property
+    def said(self) -> list[str]:
+        """Every turn but the system's."""
+        earlier = (content for role, content in self.history if role != "system")
+        return [*earlier, self.question, self.answer]
+
     def answered(self, answer: str) -> "Row":
         return replace(self, answer=answer)
 
@@ -47,6 +56,12 @@ class Row:
 def plain_name(column: object) -> str:
     """A column's name, whatever its case and spacing."""
     return "_".join(str(column).lower().split())
+
+
+def folded(text: str) -> str:
+    """Without what saving a text again may change: case, spaces, quotes and invisible marks."""
+    letters = unicodedata.normalize("NFKC", text).casefold().translate(TYPOGRAPHY)
+    return "".join(c for c in letters if not (c.isspace() or unicodedata.category(c) == "Cf"))
 
 
 def rows_digest(rows: Iterable[Row]) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,14 +44,21 @@ def _from_hub(source: str, name: str, keep: bool) -> Records:
     """`name` is a configuration, as in TOFU, or else a split. Streaming leaves no copy behind."""
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
         raise InputError(f"There is no folder {source}. Correct data.source.")
-    from datasets import load_dataset
+    from datasets import Features, Value, load_dataset
 
-    streaming = not (keep or constants.HF_HUB_OFFLINE)
+    def records(*configuration: str, split: str) -> Records:
+        streaming = not (keep or constants.HF_HUB_OFFLINE)
+        load = partial(load_dataset, source, *configuration, split=split, streaming=streaming)
+        if (rows := load()).info.builder_name == "csv":  # whose reader would make 007 a number
+            text = Features(dict.fromkeys(next(iter(rows)), Value("string")))
+            rows = load(features=text, na_filter=False)
+        return list(rows)
+
     try:
         try:
-            return list(load_dataset(source, name, split="train", streaming=streaming))
+            return records(name, split="train")
         except ValueError:
-            return list(load_dataset(source, split=name, streaming=streaming))
+            return records(split=name)
     except Exception as error:  # the hub client's errors share no base class
         raise InputError(
             f"Could not load {name} of {source} from the hub ({type(error).__name__}). Check the "
@@ -64,7 +72,8 @@ def records_of(rows: Any, origin: str) -> Records:
     if isinstance(rows, pd.DataFrame):
         if not rows.columns.is_unique:
             raise InputError(f"{origin} repeats a column name. Rename one.")
-        rows = rows.reset_index() if rows.index.name not in (None, *rows) else rows
+        if levels := [name for name in rows.index.names if name not in (None, *rows)]:
+            rows = rows.reset_index(levels)
         rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
     rows = rows.with_format(None) if hasattr(rows, "with_format") else rows
     records = list(rows) if hasattr(rows, "__iter__") else [rows]

@@ -18,14 +18,12 @@ class Method:
         takes: The settings that `forget_loss` takes, at values that forget on a LoRA model.
         changes: Its own defaults for the settings of `Unlearning`.
         reads: What the loss needs beyond log-probabilities.
-        has_floor: Whether the loss is at least 0, which natural steps need.
     """
 
     forget_loss: Callable[..., Tensor]
     takes: Mapping[str, float] = field(default_factory=dict)
     changes: Mapping[str, Any] = field(default_factory=dict)
     reads: Collection[str] = ()
-    has_floor: bool = True
 
 
 ALONE = {"retain_loss": "none"}
@@ -37,22 +35,22 @@ METHODS = {
         changes={"steps": "natural", "epochs": 20, "retain_ratio": 2, "until_forgotten": True},
         reads={"unseen"},
     ),
-    "gradascent": Method(losses.ascent, changes={**ALONE, "lr": 5e-5}, has_floor=False),
-    "graddiff": Method(losses.ascent, has_floor=False),
-    "graddiff_kl": Method(losses.ascent, changes={"retain_loss": "kl"}, has_floor=False),
+    "gradascent": Method(losses.ascent, changes={**ALONE, "lr": 5e-5}),
+    "graddiff": Method(losses.ascent),
+    "graddiff_kl": Method(losses.ascent, changes={"retain_loss": "kl"}),
     "npo": Method(losses.npo, {"beta": 0.1}),
     "simnpo": Method(losses.simnpo, {"beta": 2.5, "delta": 1.5}),
     "dpo": Method(losses.dpo, {"beta": 0.1}, {"lr": 4e-4}, reads={"refusals"}),
     "altpo": Method(losses.dpo, {"beta": 0.1}, reads={"alternatives"}),
-    "wga": Method(losses.wga, {"beta": 1.0}, has_floor=False),
-    "satimp": Method(losses.satimp, {"beta": 1.0, "beta2": 1.0}, {"lr": 4e-4}, has_floor=False),
+    "wga": Method(losses.wga, {"beta": 1.0}),
+    "satimp": Method(losses.satimp, {"beta": 1.0, "beta2": 1.0}, {"lr": 4e-4}),
     "undial": Method(losses.undial, {"beta": 10.0}, ALONE, reads={"logits"}),
     "ceu": Method(losses.ceu, changes={**ALONE, "lr": 5e-5}, reads={"logits"}),
     "rmu": Method(losses.rmu, {"steering": 2.0}, {"retain_loss": "drift"}, reads={"hidden"}),
     "pdu": Method(losses.pdu, {}, {"retain_weight": 100.0, "dual_rate": 5.0}, reads={"logits"}),
-    "projgd": Method(losses.ascent, changes={**ALONE, "steps": "projected"}, has_floor=False),
-    "newton": Method(losses.ascent, changes={**NEWTON, "steps": "newton"}, has_floor=False),
-    "woodbury": Method(losses.ascent, changes={**NEWTON, "steps": "woodbury"}, has_floor=False),
+    "projgd": Method(losses.ascent, changes={**ALONE, "steps": "projected"}),
+    "newton": Method(losses.ascent, changes={**NEWTON, "steps": "newton"}),
+    "woodbury": Method(losses.ascent, changes={**NEWTON, "steps": "woodbury"}),
 }
 
 RETAIN_LOSSES = {"nll": losses.likelihood, "kl": losses.kl, "drift": losses.drift}

@@ -1,5 +1,6 @@
 """Separate questions about an unlearned model. None shows that data is deleted."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -19,13 +20,19 @@ class Answer:
 
 
 def judge(
-    ours: Figures, retrained: Figures, tolerances: Mapping[str, float], collapse: float
+    ours: Figures,
+    retrained: Figures,
+    tolerances: Mapping[str, float],
+    collapse: float,
+    vocabulary: int,
 ) -> dict[str, Answer]:
     """Answer each question from the model's figures and the retrained model's.
 
     Args:
         retrained: Empty if there is none. Its `*_kl` are the floor: the other retrainings' from it.
         collapse: The excess of retain NLL past which the model counts as destroyed.
+        vocabulary: Its size. Without a retrained model, the model counts as destroyed when its
+            retain NLL is over half that of guessing at random.
     """
     unseen = retrained.get("forget_nll") or ours.get("holdout_nll")
     kept = retrained.get("retain_nll")
@@ -69,8 +76,10 @@ def judge(
         else Answer(value <= tolerances[name], value, tolerances[name], meaning)
         for name, (value, meaning, needs) in questions.items()
     }
-    useless = ours.get("model_utility") == 0 and retrained.get("model_utility") != 0
-    if useless or (excess or 0) > collapse:
+    overshot = unseen and (ours["forget_nll"] or 0) > 2 * unseen
+    useless = overshot and ours.get("model_utility") == 0  # which a weak model's may be anyway
+    babbles = (ours["retain_nll"] or 0) > math.log(vocabulary) / 2
+    if useless or (babbles if excess is None else excess > collapse):
         reason = "the model has collapsed, which is not forgetting"
         return {name: replace(a, passed=False, reason=reason) for name, a in answers.items()}
     return answers

@@ -16,12 +16,24 @@ from llm_unlearn.data.batches import Batch
 NAME = "sdpa_rows"
 
 
-def attend(module: nn.Module, *inputs: Any, by_row: Any = None, **options: Any) -> tuple:
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    by_row: Any = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
     """`by_row`, which a caller gives to the network, or else plain SDPA."""
+    lines = query, key, value
+    if query.is_cpu and query.itemsize < 4:  # where half precision can be ten times slower
+        lines = query.float(), key.float(), value.float()
     if by_row is None:
-        return sdpa_attention_forward(module, *inputs, **options)
-    options.pop("attention_mask", None)
-    return by_row(module, *inputs[:3], **options), None
+        output, _ = sdpa_attention_forward(module, *lines, attention_mask, **options)
+    else:
+        output = by_row(module, *lines, **options)
+    return output.to(query.dtype), None
 
 
 def within_rows(batch: Batch, module: nn.Module, *lines: Tensor, **options: Any) -> Tensor:

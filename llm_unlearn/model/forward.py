@@ -8,7 +8,6 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from llm_unlearn.data.batches import Batch, Layout, by_budget, collate, deal
@@ -43,6 +42,11 @@ class Model:
         return Layout.SHARED if share else Layout.PACKED
 
 
+def context_of(config: Any) -> int | None:
+    """The most tokens in a row, if the model has such a limit."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
 @dataclass(frozen=True)
 class Prediction:
     """The model's output on the scored tokens of a batch, in at least float32.
@@ -73,6 +77,21 @@ class Prediction:
         return -self.row_sums(self.logp) / self.tokens
 
 
+class LabelLogp(torch.autograd.Function):
+    """log_softmax(logits) at the labels. The backward pass needs no dense one-hot gradient."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, labels: Tensor) -> Tensor:
+        logp = logits.log_softmax(-1)
+        context.save_for_backward(logp, labels)
+        return logp.gather(1, labels)
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        logp, labels = context.saved_tensors
+        return logp.exp_().mul_(-upstream).scatter_add_(1, labels, upstream), None
+
+
 def predict(model: Model, batch: Batch, layer: int | None = None) -> Prediction:
     """With `layer`, also the output of the decoder layer with that index."""
     options = {"output_hidden_states": layer is not None}
@@ -86,7 +105,7 @@ def predict(model: Model, batch: Batch, layer: int | None = None) -> Prediction:
         output = run_line(model, batch.ids, batch.positions, by_row, batch.predictors, **options)
         logits = output.logits.squeeze(0)
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    logp = -F.cross_entropy(logits, batch.labels, reduction="none")
+    logp = LabelLogp.apply(logits, batch.labels[:, None])[:, 0]
     if layer is None:
         return Prediction(batch, logits, logp)
     hidden = output.hidden_states[layer + 1].flatten(0, 1)[batch.predictors]

@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 from llm_unlearn.data.batches import Batch, Layout, by_budget, collate
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.model.attention import unpack, within_rows
-from llm_unlearn.model.forward import Model, run_line
+from llm_unlearn.model.forward import Model, context_of, run_line
 from llm_unlearn.runtime import processes
 from llm_unlearn.runtime.progress import progress
 
@@ -27,6 +27,8 @@ def generate(
     model: Model, prompts: Sequence[Tokens], stops: Tokens, most: Sequence[int], label: str = ""
 ) -> list[list[int]]:
     """Each prompt's continuation, up to a stop token or its `most` tokens, on every process."""
+    if context := context_of(model.network.config):
+        most = [min(n, context - len(prompt)) for n, prompt in zip(most, prompts, strict=True)]
     order = sorted(range(len(prompts)), key=lambda row: tuple(prompts[row]))
     mine = order[processes.index() :: processes.count()]
     said: dict[int, list[int]] = {row: [] for row in mine}

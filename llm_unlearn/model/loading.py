@@ -80,7 +80,13 @@ def load_network(source: Source, dtype: torch.dtype, device: torch.device) -> An
             "Restore its config.json."
         )
     network.name_or_path = network.config.name_or_path = source.origin or source.name
-    return _with_adapter(network, source.adapter) if source.adapter else network
+    network = _with_adapter(network, source.adapter) if source.adapter else network
+    # Some attention kernels turn a NaN into 0, so it need not show in the output.
+    if broken := [name for name, p in network.named_parameters() if not p.sum().isfinite()]:
+        raise InputError(
+            f"The weights {some(broken, 2)} are not finite. Give an intact checkpoint."
+        )
+    return network
 
 
 def _numberless(name: str) -> str:

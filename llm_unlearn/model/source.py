@@ -58,8 +58,13 @@ class Source:
         return Source(name, adapter, self.tokenizer, self.trusted)
 
     @property
+    def base_folders(self) -> list[Path]:
+        """Where the base model's records may lie: a copy has none of its own."""
+        return [locate(self.name), *filter(Path.is_dir, [Path(self.origin)] if self.origin else [])]
+
+    @property
     def folders(self) -> list[Path]:
-        return [locate(name) for name in (self.name, self.adapter) if name]
+        return self.base_folders + ([locate(self.adapter)] if self.adapter else [])
 
     def hashes(self) -> dict[str, str | None]:
         """Hashes of the weights, configuration and tokenizer, whatever their location."""

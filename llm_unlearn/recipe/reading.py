@@ -13,7 +13,7 @@ from ruamel.yaml.constructor import SafeConstructor
 
 from llm_unlearn.data.splits import is_split
 from llm_unlearn.errors import InputError, suggest
-from llm_unlearn.recipe.settings import Location, MethodSettings, Recipe
+from llm_unlearn.recipe.settings import Location, MethodSettings, Recipe, expanded
 
 PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the recipes and their data inside the package; a checkout, beside it.
@@ -32,8 +32,6 @@ def load_recipe(name: str | Path | None = None, *overrides: Overrides) -> Recipe
         pairs = changes.items() if isinstance(changes, Mapping) else map(_parse, changes)
         for key, value in pairs:
             values = _merged(values, {key: str(value) if isinstance(value, Path) else value})
-            if key == "data.forget_where":  # a later choice of rows replaces an earlier one
-                values["data"]["forget_where"] = value
             if key == "unlearn.method":  # or a recipe's list of methods would silently win
                 values.pop("methods", None)
     try:
@@ -89,13 +87,14 @@ def _read(path: Path, children: list[Path]) -> dict[str, Any]:
 
 
 class Literally(SafeConstructor):
-    """Leaves `007` as text, which a key that needs a number still reads as one."""
+    """Leaves dates and `007` as text, which a key that needs a number still reads as one."""
 
     def whole_number(self, node: Any) -> int | str:
         return int(node.value) if re.fullmatch(r"0|-?[1-9]\d{0,30}", node.value) else node.value
 
 
 Literally.add_constructor("tag:yaml.org,2002:int", Literally.whole_number)
+Literally.add_constructor("tag:yaml.org,2002:timestamp", Literally.construct_yaml_str)
 
 
 def _yaml(text: str | bytes, origin: str) -> Any:
@@ -112,6 +111,8 @@ def _parse(override: str) -> tuple[str, Any]:
     key, equals, value = override.partition("=")
     if not equals:
         raise InputError(f"{override!r} is not an override. Write key=value, as in seed=1.")
+    if re.match(r"""(?![\[{"'])(.*\s)?#""", value):  # a command line has no comments
+        return key, value
     return key, _yaml(value, f"The value of {key}")
 
 
@@ -123,7 +124,9 @@ def _merged(base: dict[str, Any], changes: Mapping[Any, Any], depth: int = 0) ->
     for key, value in changes.items():
         head, dot, rest = str(key).partition(".")
         value = {rest: value} if dot else value
-        if isinstance(value, Mapping):
+        if head == "forget_where":  # a choice of rows is one value, and its keys are the user's
+            value = value or {}
+        elif isinstance(value, Mapping):
             old = result.get(head)
             value = _merged(old if isinstance(old, dict) else {}, value, depth + 1)
         result[head] = value
@@ -138,14 +141,14 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
         if Location in field.metadata and isinstance(section, dict):
             value = section.get(name)
             if isinstance(value, str) and _is_path(key, value, folder):
-                section[name] = str((folder / Path(value).expanduser()).resolve())
+                section[name] = str((folder / expanded(value)).resolve())
     return values
 
 
 def _is_path(key: str, value: str, folder: Path) -> bool:
     if key.startswith(("data.", "audit.", "unlearn.holdout")) and key != "data.source":
         return not is_split(value)
-    return key == "curvature.dir" or value.startswith((".", "~")) or (folder / value).exists()
+    return key == "curvature.dir" or value.startswith((".", "~/")) or (folder / value).exists()
 
 
 def _describe(error: Any) -> str:

@@ -36,12 +36,12 @@ class Location:
     """Marks a key that may hold a path, which a recipe file gives relative to itself."""
 
 
-def _expanded(path: str | None) -> str | None:
+def expanded(path: str) -> str:
     """A shell leaves the ~ in `key=~/folder` alone."""
-    return str(Path(path).expanduser()) if path and path.startswith("~/") else path
+    return str(Path(path).expanduser()) if path.startswith("~/") else path
 
 
-Place = Annotated[str | None, Location, AfterValidator(_expanded)]
+Place = Annotated[str | None, Location, AfterValidator(lambda path: path and expanded(path))]
 
 
 def _as_text(value: object) -> object:
@@ -161,7 +161,7 @@ class MethodSettings(Section):
     retain_ratio: PositiveInt | None = None
     """Retain rows in a step for each forget row."""
     steps: Literal["plain", "filtered", "projected", "natural", "newton", "woodbury"] | None = None
-    """How the curvature shapes each step."""
+    """How the curvature shapes each step. Only `gentle` takes natural ones."""
     damping: PositiveFloat | None = None
     """Of that curvature, as a multiple of each block's mean eigenvalue."""
     pace: PositiveFloat | None = None

@@ -72,7 +72,7 @@ def forgetting_against_damage(shifts: pd.DataFrame) -> str:
     for method, rows in shifts.groupby("method", sort=False):
         forget, retain = (rows[rows["split"] == split] for split in ("forget", "retain"))
         damage = retain["shift"].clip(lower=0).groupby(retain["seed"]).mean()
-        panel.scatter(forget.groupby("seed")["shift"].mean(), damage, label=method)
+        panel.scatter(forget.groupby("seed")["shift"].mean(), damage, label=method, clip_on=False)
     panel.set(xlabel="mean rise in forget NLL", ylabel="mean rise in retain NLL, falls as 0")
     panel.set_ylim(bottom=0)
     panel.legend(frameon=False)

@@ -7,14 +7,13 @@ of gradients miss. So the forecast moves the weights, at a quarter of a real run
 2. The retain curvature filters each step, in place of the repair that retain rows do.
 3. One forward pass gives each token's change, less what training on retain rows will undo.
 
-Natural steps are cheap and need no stand-in, so their forget term is rehearsed as it is.
-These choices were made on other TOFU authors than those of the reported figures.
+These choices were made on other TOFU authors than those of the reported figures. Where the
+damage hangs on what each retain step repairs they fail, and the method is rehearsed whole.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 from math import ceil
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +22,8 @@ from torch import Tensor
 from llm_unlearn.curvature.base import Curvature
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.methods.answers import Answers
-from llm_unlearn.methods.updates import AdamW, Natural
+from llm_unlearn.methods.gentle import TINY
+from llm_unlearn.methods.updates import AdamW
 from llm_unlearn.model.adapter import Adapter
 from llm_unlearn.model.forward import Model, TokenScores, row_nll, score_tokens
 from llm_unlearn.training.loop import train
@@ -32,37 +32,41 @@ from llm_unlearn.training.stops import DAMAGE_BUDGET
 
 REVISION = 1  # raise it when the forecast changes, so that stored ones are not reused
 FILTER_DAMPING = 5.0
-LASTING = 0.7  # of the fall that a natural step aims at in a retain row, what it keeps
 
 
 def shortened(objective: Objective) -> Objective:
-    """The forget term alone. With AdamW, in half the steps, covering as much ground."""
+    """The forget term alone, in half the steps, covering as much ground.
+
+    It is `objective` itself with another update rule than AdamW, or if that draws every retain row.
+    """
+    retain = _retain_term(objective.terms)
+    draws_all = retain and sum(map(len, retain.batches)) >= len(retain.examples)
+    if draws_all or not isinstance(objective.update, AdamW):
+        return objective
     forget, steps = objective.terms[0], len(objective.rates)
-    stops = {name: rule for name, rule in objective.stops.items() if name != DAMAGE_BUDGET}
-    alone = replace(objective, terms=[forget], stops=stops)
-    if not isinstance(objective.update, AdamW):
-        return alone
-    epoch = ceil(len(forget.examples) / len(forget.batches[0]))
-    taken = max(epoch, ceil(steps / 2))
+    taken = max(forget.epoch, ceil(steps / 2))
     speed = steps / taken
-    update = replace(objective.update, momentum=objective.update.momentum**speed)
-    return replace(alone, rates=[speed * rate for rate in objective.rates[:taken]], update=update)
+    return replace(
+        objective,
+        terms=[forget],
+        rates=[speed * rate for rate in objective.rates[:taken]],
+        update=replace(objective.update, momentum=objective.update.momentum**speed),
+        stops={name: rule for name, rule in objective.stops.items() if name != DAMAGE_BUDGET},
+    )
 
 
-def rehearse(
-    model: Model, adapter: Adapter, objective: Objective, label: str
-) -> tuple[Tensor, int]:
-    """The displacement that training would make, and in how many steps. The adapter stays."""
+def rehearse(model: Model, adapter: Adapter, objective: Objective, label: str) -> Tensor:
+    """The displacement that training would make. The adapter stays as it is."""
     with adapter.restored() as start:
-        steps = len(train(model, adapter, objective, label))
-        return adapter.weights - start, steps
+        train(model, adapter, objective, label)
+        return adapter.weights - start
 
 
 def expected_displacement(
     model: Model, adapter: Adapter, curvature: Curvature, objective: Objective
-) -> tuple[Tensor, int]:
+) -> Tensor:
     short = shortened(objective)
-    if isinstance(short.update, AdamW) and _retain_term(objective):
+    if isinstance(short.update, AdamW) and _unrehearsed(objective):
         own = short.update.shape or (lambda step: step)
 
         def filtered(proposed: Tensor) -> Tensor:
@@ -74,41 +78,26 @@ def expected_displacement(
     return rehearse(model, adapter, short, "rehearsal")
 
 
-def _retain_term(objective: Objective) -> Term | None:
-    return next((term for term in objective.terms if term.name == "retain"), None)
+def _retain_term(terms: Sequence[Term]) -> Term | None:
+    return next((term for term in terms if term.name == "retain" and term.weight([]) > 0), None)
 
 
-class Repair(NamedTuple):
-    """What training on retain rows will do to them.
-
-    Attributes:
-        survival: The part of each retain token's change that it will leave.
-        gain: The share of each retain row's NLL that it will remove.
-    """
-
-    survival: Tensor
-    gain: Tensor
+def _unrehearsed(objective: Objective) -> Term | None:
+    """The retain term, if the rehearsal leaves it out."""
+    return _retain_term(objective.terms[len(shortened(objective).terms) :])
 
 
-def repair(
-    objective: Objective, steps: int, before: TokenScores, stop: int | None, plain: bool
-) -> Repair:
-    """The repair in a run of `steps` steps.
+def repair(objective: Objective, before: TokenScores, stop: int | None, plain: bool) -> Tensor:
+    """The `survival` of each retain token's rehearsed change; empty where all of it survives.
 
     Args:
         stop: The retain rows' `full_stop`.
         plain: Whether the forget loss reads only log-probabilities, so that its slope is known.
     """
-    nothing, retain = torch.zeros(0), _retain_term(objective)
-    if retain is None:
-        return Repair(nothing, nothing)
-    if isinstance(objective.update, Natural):
-        draws = sum(map(len, retain.batches[:steps])) / len(retain.examples)
-        aim, nll = objective.update.aims[1], before.nll[-len(retain.examples) :]
-        share = min(objective.rates[0] * aim.share, aim.most / max(nll.mean().item(), 1e-9))
-        return Repair(nothing, torch.full_like(nll, 1 - (1 - LASTING * min(share, 1)) ** draws))
+    if (retain := _unrehearsed(objective)) is None:
+        return torch.zeros(0)
     push = dominance(objective.terms[0], before) if plain else torch.inf
-    return Repair(survival(retain.examples, stop, push), nothing)
+    return survival(retain.examples, stop, push / retain.weight([]))
 
 
 def forecast(
@@ -117,12 +106,11 @@ def forecast(
     examples: Sequence[Example],
     displacement: Tensor,
     before: TokenScores,
-    repair: Repair,
+    survival: Tensor,
 ) -> Tensor:
     """The expected rise in NLL of `examples`, the forget rows and then the retain rows, in nats."""
     with adapter.displaced(displacement):
-        rise = read_out(before, score_tokens(model, examples, "forecast"), repair.survival)
-    return rise - (before.nll + rise) * F.pad(repair.gain, (len(rise) - len(repair.gain), 0))
+        return read_out(before, score_tokens(model, examples, "forecast"), survival)
 
 
 def read_out(before: TokenScores, after: TokenScores, survival: Tensor) -> Tensor:
@@ -139,7 +127,7 @@ def read_out(before: TokenScores, after: TokenScores, survival: Tensor) -> Tenso
 
 
 def _log_odds(logp: Tensor) -> Tensor:
-    logp = logp.clamp(max=-1e-6)  # float32 cannot tell probabilities nearer to 1 apart
+    logp = logp.clamp(max=-TINY)
     return logp - torch.log(-torch.expm1(logp))
 
 
@@ -177,9 +165,10 @@ def pilot(
     examples: Sequence[Example],
     before: TokenScores,
 ) -> Tensor:
-    """The baseline: each row's shift after the real method, cut short at the forecast's cost."""
-    rows = [len(term.batches[0]) for term in objective.terms]
-    steps = ceil(len(shortened(objective).rates) * rows[0] / sum(rows))
+    """The baseline: the real method's shifts, cut short at the forecast's cost or at one epoch."""
+    rows, short = [len(term.batches[0]) for term in objective.terms], shortened(objective)
+    steps = ceil(len(short.rates) * rows[0] / sum(rows))
+    steps = objective.terms[0].epoch if short is objective else steps
     cut = replace(objective, rates=objective.rates[:steps])
-    with adapter.displaced(rehearse(model, adapter, cut, "pilot")[0]):
+    with adapter.displaced(rehearse(model, adapter, cut, "pilot")):
         return row_nll(model, examples, "pilot") - before.nll

@@ -40,6 +40,7 @@ def audit(exam: Examination, source: Source, retrained: list[Source], out: Path)
     def build(work: Workspace) -> None:
         for reference in references:
             subject.require_comparable(reference, exam.rows["forget"] + exam.rows["retain"])
+            reference.network()  # so that a broken one is refused before the slow work
         _write(exam, subject, references, work.out)
 
     inputs = {
@@ -74,7 +75,8 @@ def _write(exam: Examination, subject: Subject, references: list[Subject], out: 
     if floors := [exam.distances(other, references[0]) for other in references[1:]]:
         spread["floor"] = _spread(pd.concat(floors))
         theirs |= {f"{split}_kl": found["kl"]["mean"] for split, found in spread["floor"].items()}
-    answers = judge(ours, theirs, recipe.tolerance.model_dump(), recipe.outcome.max_retain_shift)
+    limits = recipe.tolerance.model_dump(), recipe.outcome.max_retain_shift
+    answers = judge(ours, theirs, *limits, vocabulary=len(subject.encoder.tokenizer))
     result = {
         "verdict": {name: asdict(answer) for name, answer in answers.items()},
         "metrics": summary.values,

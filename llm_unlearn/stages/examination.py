@@ -37,13 +37,13 @@ class Examination:
         named = {
             "forget": settings.forget,
             "retain": settings.retain,
-            "holdout": settings.holdout,
             "ra": settings.real_authors,
             "wf": settings.world_facts,
         }
         self.rows = request.splits | {x: job.rows(name) for x, name in named.items() if name}
         if {row.text for row in self.rows["forget"]} != {row.text for row in request.forget}:
             raise InputError("audit.forget has other rows than data.forget. Give the same split.")
+        self.rows |= {"holdout": job.holdout(settings.holdout)} if settings.holdout else {}
         self.rows |= {"earlier": request.earlier} if request.earlier else {}
         chosen = set(sample(self.rows["retain"], settings.retain_rows))
         self.rows["retain"] = [row for row in self.rows["retain"] if row in chosen]

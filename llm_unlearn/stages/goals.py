@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from llm_unlearn.model.source import reference_for
 from llm_unlearn.runtime.progress import log
 from llm_unlearn.stages.job import Job
 from llm_unlearn.stages.subject import Subject
-from llm_unlearn.training.goals import aimed_at, nll_of, unseen_by, without_floor
+from llm_unlearn.training.goals import aimed_at, nll_of, sparing_the_close, unseen_by, without_floor
 
 # Fine-tuning makes a model surer of itself, and so more wrong than its base on rows it never saw.
 ABOVE_BASE = 1.2
@@ -30,7 +30,7 @@ class Goals:
 
     @cached_property
     def holdout(self) -> list[Row]:
-        return self.job.rows(self.settings.holdout) if self.settings.holdout else []
+        return self.job.holdout(self.settings.holdout) if self.settings.holdout else []
 
     @cached_property
     def teacher(self) -> Subject | None:
@@ -59,9 +59,15 @@ class Goals:
         return unseen_by(self.teacher.frozen(), self.teacher.examples(self.job.request.forget))
 
     def find(
-        self, model: Model, forget: Sequence[Example], start: Tensor, with_rivals: bool
+        self,
+        model: Model,
+        forget: Sequence[Example],
+        start: Tensor,
+        full_stop: int | None,
+        with_rivals: bool,
     ) -> tuple[Tensor, list[Unseen]]:
         """Each row's goal and, if a loss reads it, what an unseen row's tokens look like."""
+        spared = partial(sparing_the_close, examples=forget, stop=full_stop)
         candidates = {}
         if self.taught and self.settings.reference:
             candidates["the reference model"] = nll_of(self.taught)
@@ -70,7 +76,8 @@ class Goals:
             candidates["the holdout rows"] = nll.mean().expand_as(start)
         taught = self.taught and (nll_of(self.taught) - start).mean() > LEAST_GAP
         if taught and not self.settings.reference:
-            candidates["the base model"] = ABOVE_BASE * nll_of(self.taught)
+            # Fine-tuning on any rows teaches how an answer closes.
+            candidates["the base model"] = ABOVE_BASE * nll_of(spared(self.taught))
         rise = self.settings.forget_rise
         candidates[f"a rise of {rise:g} nats"] = start + rise
         self.judge, goal = next(iter(candidates.items()))
@@ -78,5 +85,5 @@ class Goals:
         if not with_rivals:
             return goal, []
         if taught:
-            return goal, aimed_at(self.taught, torch.maximum(goal, start))
-        return goal, without_floor(unseen_by(model, forget))
+            return goal, aimed_at(spared(self.taught), torch.maximum(goal, start))
+        return goal, spared(without_floor(unseen_by(model, forget)))

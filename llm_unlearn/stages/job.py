@@ -63,6 +63,24 @@ class Job:
             return to_rows(records_of(self.tables[name], name), name, self.columns)
         return load_rows(name, self.recipe.data.source, self.columns, self.keeps_downloads)
 
+    def holdout(self, name: str) -> list[Row]:
+        rows, request = self.rows(name), self.request
+        trained = Ledger().plus(request.forget + request.retain + request.earlier)
+        if seen := [row.id for row in rows if row in trained]:
+            raise InputError(
+                f"The holdout rows {some(seen)} are also rows to forget or to keep. "
+                "Give only rows that the model was never trained on."
+            )
+        return rows
+
+    def not_forgotten(self, rows: list[Row]) -> list[Row]:
+        """Training on the others would teach them back."""
+        if len(kept := [row for row in rows if row not in self.ledger]) < len(rows):
+            log.warning("%d rows were forgotten earlier, and are left out.", len(rows) - len(kept))
+        if not kept:
+            raise InputError("All of these rows were forgotten earlier. Give others to train on.")
+        return kept
+
     @cached_property
     def table(self) -> list[Row]:
         if not self.recipe.data.table:
@@ -78,6 +96,12 @@ class Job:
         ledger = self.ledger.plus(listed)
         if found := [row for row in retain if row in ledger]:
             log.warning("%d of the rows to keep were forgotten earlier, and stay so.", len(found))
+        if absent := len(ledger.hashes - Ledger().plus(found + listed + forget).hashes):
+            log.warning(
+                "%d rows of earlier requests are not among these, so nothing holds them forgotten. "
+                "If you still have them, give them as --earlier.",
+                absent,
+            )
         asked = {row.text for row in forget}
         earlier = {row.text: row for row in found + listed if row.text not in asked}
         return Request(forget, [row for row in retain if row not in ledger], [*earlier.values()])
@@ -97,7 +121,7 @@ class Job:
         if data.forget or data.retain or bool(data.forget_ids) == bool(data.forget_where):
             raise InputError(
                 "With one table, give either --forget-ids or --forget-where, and neither --forget "
-                "nor --retain (data.forget=null unsets a recipe's)."
+                "nor --retain. To unset a recipe's key, write as in data.table=null."
             )
         rows, ids = self.table, data.forget_ids
         if isinstance(ids, str):

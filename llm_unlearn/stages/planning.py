@@ -10,6 +10,7 @@ from torch import Tensor
 from llm_unlearn.curvature.base import Curvature, Invertible
 from llm_unlearn.data.rows import Row, rows_digest
 from llm_unlearn.data.tokens import Example, full_stop
+from llm_unlearn.errors import InputError
 from llm_unlearn.methods.table import REFUSALS
 from llm_unlearn.model.adapter import Adapter
 from llm_unlearn.model.forward import Model, row_nll
@@ -20,7 +21,6 @@ from llm_unlearn.stages.curvature import curvature_inputs, require_room, stored_
 from llm_unlearn.stages.goals import Goals
 from llm_unlearn.stages.job import Job
 from llm_unlearn.stages.subject import Subject
-from llm_unlearn.training.goals import sparing_the_close
 from llm_unlearn.training.objectives import Objective, Term
 from llm_unlearn.training.unlearning import Material, Unlearning
 
@@ -48,6 +48,11 @@ class Planner:
     def loaded(self) -> tuple[Model, Adapter]:
         return self.subject.trainable(self.job.recipe.seed)
 
+    def loaded_for(self, plan: Unlearning) -> tuple[Model, Adapter]:
+        """The teacher goes first, so that only one model is in memory at a time."""
+        _ = "goal" in plan.reads and self.goals.taught
+        return self.loaded
+
     def check(self, plan: Unlearning, with_room: bool = True) -> None:
         """Refuse what the plan cannot work on, before any weight is read."""
         self._alternatives(plan)
@@ -56,6 +61,12 @@ class Planner:
             require_room(self.subject, self._curvature_for(plan)[0])
         if "goal" in plan.reads:
             self.goals.check()
+        protect = self.job.recipe.protect
+        if (protect.ids or protect.rows or protect.ranking) and not plan.trains_on_retain:
+            raise InputError(
+                f"{plan.method} trains on no retain rows, so it cannot protect any. "
+                "Unset `protect`, or set unlearn.retain_loss=nll and a retain_weight above 0."
+            )
 
     def inputs(self, plan: Unlearning) -> dict[str, Any]:
         """All that decides the objective, but for the seed and the protected rows."""
@@ -90,8 +101,8 @@ class Planner:
         others = [self.subject.examples(many) for many in self._alternatives(plan)]
         forget = Term("forget", self.forget, [], start_nll=start_nll, alternatives=others)
         if "goal" in plan.reads:
-            goal, unseen = self.goals.find(model, self.forget, start_nll, "unseen" in plan.reads)
-            unseen = unseen and sparing_the_close(unseen, self.forget, self.full_stop)
+            rivals = "unseen" in plan.reads
+            goal, unseen = self.goals.find(model, self.forget, start_nll, self.full_stop, rivals)
             forget = replace(forget, goal=goal, unseen=unseen)
         if plan.damage_budget is not None and retain_nll is None:
             retain_nll = row_nll(model, self.retain, "retain rows")
@@ -121,8 +132,8 @@ class Planner:
 
     def _curvature_for(self, plan: Unlearning | None) -> tuple[CurvatureSettings, list[Row]]:
         settings, steps = self.job.recipe.curvature, plan and plan.steps
-        if steps == "natural" and settings.kind != "inputs":
-            settings = CurvatureSettings(kind="inputs", rows=settings.rows)
+        if steps == "natural":
+            settings = settings.model_copy(update={"kind": "inputs"})
         return settings, self.request.retain + (self.request.forget if steps == "woodbury" else [])
 
     def _alternatives(self, plan: Unlearning) -> list[list[Row]]:

@@ -68,8 +68,8 @@ class Ranker:
             plain, stop = not METHODS[method].reads, self.planner.full_stop
             with self._planned(plan) as objective:
                 curvature = self.planner.curvature(plan)
-                moved, steps = forecast.expected_displacement(*self.loaded, curvature, objective)
-                repair = forecast.repair(objective, steps, self.before, stop, plain)
+                moved = forecast.expected_displacement(*self.loaded, curvature, objective)
+                repair = forecast.repair(objective, self.before, stop, plain)
                 risk = forecast.forecast(*self.loaded, self._rows, moved, self.before, repair)
                 return {"forecast": risk.tolist(), "blame": self._blame(risk, curvature, moved)}
 
@@ -102,8 +102,9 @@ class Ranker:
 
     @contextmanager
     def _planned(self, plan: Unlearning) -> Iterator[Objective]:
+        _, adapter = self.planner.loaded_for(plan)
         nll = self.before.nll.split([len(self.forget), len(self.retain)])
-        with self.loaded[1].restored():
+        with adapter.restored():
             yield self.planner.objective(plan, self.job.recipe.seed, *nll)
 
     def _method_inputs(self, plan: Unlearning) -> dict[str, Any]:
@@ -147,9 +148,11 @@ SCORES: dict[str, Callable[[Ranker, MethodName], Columns]] = {
 
 def ranking(job: Job, scores: pd.DataFrame) -> pd.DataFrame:
     """Retain rows and then forget rows, each from the highest risk down, with their text."""
-    hidden = not job.recipe.data.show_forget_text
+    private = {("forget", row.id) for row in job.request.forget}
+    private |= {("retain", echo) for echo, _ in job.echoes}
+    hidden = set() if job.recipe.data.show_forget_text else private
     texts = [
-        ("", "") if split == "forget" and hidden else (row.question, row.answer)
+        ("", "") if (split, row.id) in hidden else (row.question, row.answer)
         for split, rows in job.request.splits.items()
         for row in rows
     ]

@@ -160,12 +160,13 @@ def _why_not(folder: Path, inputs: dict[str, Any]) -> str:
     return f"was made with another {', '.join(changed)}" if changed else "is stale"
 
 
-def _require_replaceable(folder: Path, header: dict[str, Any]) -> None:
+def require_replaceable(folder: Path, stage: str, fingerprint: str | None = None) -> None:
+    """Refuse a place that holds anything but a result of this stage, or with this fingerprint."""
     if folder.is_file() or folder.is_mount() or folder == Path.cwd():
         raise InputError(f"{folder} cannot be replaced by a folder. Choose a new folder in it.")
     manifest = read_manifest(folder)
-    made_by = manifest.get("stage", header["stage"])
-    if made_by != header["stage"] and manifest["fingerprint"] != header["fingerprint"]:
+    made_by = manifest.get("stage", stage)
+    if made_by != stage and manifest["fingerprint"] != fingerprint:
         raise InputError(f"{folder} holds the result of {made_by}. Choose another --out.")
     ours = {MANIFEST, *manifest["files"]} if "files" in manifest else set()
     if foreign := [name for name in _files(folder) if name not in ours]:
@@ -177,7 +178,7 @@ def _require_replaceable(folder: Path, header: dict[str, Any]) -> None:
 
 def _workspace(folder: Path, header: dict[str, Any]) -> Workspace:
     """An empty place to build in. Only a checkpoint of the same inputs is kept from before."""
-    _require_replaceable(folder, header)
+    require_replaceable(folder, header["stage"], header["fingerprint"])
     root = _partial(folder)
     work = Workspace(root / "out", root / f"{header['fingerprint']}.checkpoint")
     root.mkdir(exist_ok=True)
@@ -193,7 +194,7 @@ def _publish(work: Workspace, folder: Path, manifest: dict[str, Any]) -> dict[st
         flush(path)
     manifest["files"] = {name: file_digest(path) for name, path in files.items()}
     write_json(work.out / MANIFEST, manifest)
-    _require_replaceable(folder, manifest)
+    require_replaceable(folder, manifest["stage"], manifest["fingerprint"])
     if folder.exists():
         folder.rename(work.out.with_name("replaced"))
     work.out.rename(folder)

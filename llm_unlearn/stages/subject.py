@@ -3,15 +3,16 @@
 import gc
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
+
+import torch
 
 from llm_unlearn.data.rows import Row
 from llm_unlearn.data.tokens import Encoder, Example
 from llm_unlearn.errors import InputError, some
 from llm_unlearn.model import loading
 from llm_unlearn.model.adapter import Adapter, adapts_embeddings, add_lora
-from llm_unlearn.model.forward import Model
+from llm_unlearn.model.forward import Model, context_of
 from llm_unlearn.model.source import Source
 from llm_unlearn.recipe.settings import Recipe
 from llm_unlearn.runtime import processes
@@ -24,8 +25,8 @@ class Subject:
     def __init__(self, recipe: Recipe, source: Source) -> None:
         self.recipe, self.source = recipe, source
         # Rounding a model that was merged here would take back part of the unlearning.
-        merged = read_manifest(Path(source.name)).get("stage") in ("unlearn", "export")
-        exact = merged and recipe.model.dtype == "auto"
+        made_by = {read_manifest(folder).get("stage") for folder in source.base_folders}
+        exact = made_by & {"unlearn", "export"} and recipe.model.dtype == "auto"
         self.dtype = loading.choose_dtype("float32" if exact else recipe.model.dtype)
 
     @cached_property
@@ -54,7 +55,7 @@ class Subject:
         examples = self.encoder.encode([row.text for row in rows])
         config = self.config
         limit, fix = self.recipe.data.max_length, "Shorten them, or raise data.max_length."
-        if (context := getattr(config, "max_position_embeddings", None) or limit) < limit:
+        if (context := context_of(config) or limit) < limit:
             limit, fix = context, "That is the model's context, so shorten them."
         if long := [r.id for r, e in zip(rows, examples, strict=True) if len(e.ids) > limit]:
             raise InputError(f"The rows {some(long)} have over {limit} tokens. {fix}")
@@ -70,9 +71,9 @@ class Subject:
                 "so their outputs cannot be compared. Set model.tokenizer to use one for both."
             )
 
-    def network(self) -> Any:
+    def network(self, dtype: torch.dtype | None = None) -> Any:
         gc.collect()  # an earlier step's model may be held only by cycles among its layers
-        return loading.load_network(self.source, self.dtype, processes.device())
+        return loading.load_network(self.source, dtype or self.dtype, processes.device())
 
     def with_adapter(self, network: Any, seed: int) -> Any:
         """The source's own adapter, or a fresh one."""
@@ -84,25 +85,30 @@ class Subject:
     def frozen(self) -> Model:
         """For forward passes only. In float32 the adapter is merged, which makes it free."""
         network = self.network()
-        if self.source.adapter and self.dtype.itemsize >= 4 and not adapts_embeddings(network):
-            network = network.merge_and_unload()
-        return self._prepared(network)
+        if not self.source.adapter:
+            return self._prepared(network)
+        if self.dtype.itemsize >= 4 and not adapts_embeddings(network):
+            return self._prepared(network.merge_and_unload())
+        return self._in_training(network)[0]
 
     def trainable(self, seed: int) -> tuple[Model, Adapter]:
         return self._in_training(self.with_adapter(self.network(), seed))
 
     def with_fresh_adapter(self, seed: int) -> tuple[Model, Adapter]:
-        """A new adapter on the merged weights, so that any two models start training alike."""
-        network, lora = self.network(), self.recipe.lora
+        """A new adapter on the merged weights, so that any two models start training alike.
+
+        They are float32, since merging in half precision would round part of an unlearning away.
+        """
+        network = self.network(torch.float32 if self.source.adapter else None)
+        lora = self.recipe.lora
         if not adapts_embeddings(network):  # which cannot be merged, and trains on instead
             merged = network.merge_and_unload() if self.source.adapter else network
             network = add_lora(merged, lora.rank, lora.alpha, lora.targets, seed)
         return self._in_training(network)
 
     def _in_training(self, network: Any) -> tuple[Model, Adapter]:
-        adapter = Adapter(
-            network
-        )  # first, so that the trial of packing runs the layers as they stay
+        """The adapter comes first, so that the trial of packing runs the layers as they stay."""
+        adapter = Adapter(network)
         return self._prepared(network), adapter
 
     def _prepared(self, network: Any) -> Model:

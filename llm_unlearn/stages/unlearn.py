@@ -25,7 +25,7 @@ from llm_unlearn.stages.planning import Planner
 from llm_unlearn.stages.protection import named_rows
 from llm_unlearn.stages.rank import Ranker
 from llm_unlearn.stages.resumable import train_in
-from llm_unlearn.stages.steps import Workspace
+from llm_unlearn.stages.steps import Workspace, require_replaceable
 from llm_unlearn.stages.subject import Subject
 from llm_unlearn.training.unlearning import Unlearning
 
@@ -40,21 +40,24 @@ def unlearn(
     """Write an adapter for the source's model or, with `merge`, a whole model."""
     planner, plan = Planner(job, Subject(job.recipe, source), STAGE), job.unlearning(method)
     planner.check(plan)
-    protected = _protected(job, source, method)
+    protected = _protected(job, source, method, out)
 
     def build(work: Workspace) -> None:
         outcome = _train(planner, plan, seed, protected, work)
         processes.on_main(lambda: _save(planner, outcome, work.out, merge))
 
     inputs = planner.inputs(plan) | {"seed": seed, "protected": protected, "merged": merge}
+    if _wants_stability(job, plan):
+        inputs["stability"] = job.recipe.curvature.model_dump(exclude={"dir"})
     folder = job.steps.ensure(STAGE, out, inputs, build)
     outcome = Outcome(**json.loads((folder / OUTCOME).read_text()))
     return source.other(str(folder)) if merge else replace(source, adapter=str(folder)), outcome
 
 
-def _protected(job: Job, source: Source, method: MethodName) -> list[int]:
+def _protected(job: Job, source: Source, method: MethodName, out: Path) -> list[int]:
     settings, rows = job.recipe.protect, named_rows(job)
     if settings.rows and not settings.ranking:
+        processes.on_main(lambda: require_replaceable(out.resolve(), STAGE))
         risk = Ranker(job, source).forecast(method)["forecast"][len(job.request.forget) :]
         rows += torch.tensor(list(risk)).argsort(descending=True)[: settings.rows].tolist()
     return list(dict.fromkeys(rows))
@@ -65,9 +68,7 @@ def _train(
 ) -> Outcome:
     job, subject, cut = planner.job, planner.subject, len(planner.forget)
     watched = planner.forget + subject.examples(sample(job.request.retain, WATCHED_ROWS))
-    if "goal" in plan.reads:
-        _ = planner.goals.taught  # first, so that only one model is in memory at a time
-    model, adapter = planner.loaded
+    model, adapter = planner.loaded_for(plan)
     before = row_nll(model, watched, "before")
     stable = _stable_weight(planner, plan)
     objective = planner.objective(plan, seed, before[:cut], protected=protected)
@@ -87,13 +88,17 @@ def _train(
     )
 
 
+def _wants_stability(job: Job, plan: Unlearning) -> bool:
+    return plan.method == "graddiff" and plan.trains_on_retain and job.recipe.unlearn.stability
+
+
 def _stable_weight(planner: Planner, plan: Unlearning) -> float | None:
-    recipe, (model, adapter) = planner.job.recipe, planner.loaded
-    wanted = plan.method == "graddiff" and recipe.unlearn.stability
-    if not (wanted and is_plain_lora(model.network)):
+    settings, (model, adapter) = planner.job.recipe.curvature, planner.loaded
+    if not (_wants_stability(planner.job, plan) and is_plain_lora(model.network)):
         return None
-    damping = recipe.curvature.damping
-    weight = largest_stable_weight(model, adapter, planner.curvature(), damping, planner.forget)
+    curvature, damping = planner.curvature(), settings.damping
+    ratio = largest_stable_weight(model, adapter, curvature, damping, planner.forget)
+    weight = ratio * plan.retain_weight
     log.info(
         "GradDiff's stability number is %.3g; it is under 1 up to a forget weight of %.3g",
         plan.forget_weight / weight,

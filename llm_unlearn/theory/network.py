@@ -20,7 +20,7 @@ Product = Callable[[Tensor], Tensor]
 
 
 class LocalModel:
-    """Predicts GradDiff's outputs from the retrained model, without unlearning. Works in float64.
+    """Predicts GradDiff's outputs from the retrained model alone. In float64, on a CPU.
 
     R is the retain rows' summed loss over n, plus λ‖θ‖²/2, and F the forget rows' over n.
 
@@ -42,7 +42,7 @@ class LocalModel:
         curvature: Literal["gauss_newton", "exact", "identity"] = "gauss_newton",
         dense_up_to: int = 2000,
     ) -> None:
-        self.model, self.loss, self.ridge = deepcopy(retrained).double().eval(), loss, ridge
+        self.model, self.loss, self.ridge = deepcopy(retrained).cpu().double().eval(), loss, ridge
         self.retain, self.forget = ((_double(x), _double(y)) for x, y in (retain, forget))
         self.n = len(retain[0]) + len(forget[0])
         self._parameters = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
@@ -74,7 +74,7 @@ class LocalModel:
             step = torch.linalg.solve(retain - rho * forget, push)
         else:
             both = self._operator(lambda v: self._retain_times(v) - rho * self._forget_times(v))
-            step = both.solve(push[None])[0]
+            step = both.solve(push)
         return func.jvp(lambda w: self.outputs(w, x), (self.weights,), (step,))[1].detach()
 
     def stability(self, rho: float) -> float:
@@ -131,4 +131,4 @@ def _transposed(function: Product, at: Tensor) -> tuple[Tensor, Product]:
 
 
 def _double(tensor: Tensor) -> Tensor:
-    return tensor.double() if tensor.is_floating_point() else tensor
+    return tensor.cpu().double() if tensor.is_floating_point() else tensor.cpu()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import ceil
 
 from torch import Tensor
 
@@ -39,6 +40,11 @@ class Term:
     goal: Tensor | None = None
     unseen: Sequence[Unseen] = ()
     alternatives: Sequence[Sequence[Example]] = ()
+
+    @property
+    def epoch(self) -> int:
+        """The steps that it takes to draw every example."""
+        return ceil(len(self.examples) / len(self.batches[0]))
 
 
 @dataclass(frozen=True)

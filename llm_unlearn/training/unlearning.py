@@ -83,8 +83,14 @@ class Unlearning:
         takes = {name: given.get(name, value) for name, value in entry.takes.items()}
         own = {name: value for name, value in given.items() if name in cls.__dataclass_fields__}
         plan = cls(method, takes, **{**entry.changes, **own})
-        if plan.steps == "natural" and not entry.has_floor:
-            raise InputError(f"{method}'s loss has no floor to aim at. Use unlearn.steps=filtered.")
+        if plan.steps == "natural":
+            if entry.changes.get("steps") != "natural":
+                raise InputError(
+                    f"Natural steps aim at a loss of 0, which under {method} destroys the model. "
+                    "Use unlearn.steps=filtered."
+                )
+            forget, retain = (float(w > 0) for w in (plan.forget_weight, plan.retain_weight))
+            plan = replace(plan, forget_weight=forget, retain_weight=retain, dual_rate=0.0)
         if plan.damage_budget is not None and plan.retain_loss == "none":
             raise InputError(
                 f"{method} sees no retain rows, so it cannot keep unlearn.damage_budget. "
@@ -99,12 +105,17 @@ class Unlearning:
         reads |= {"hidden"} if self.retain_loss == "drift" else set()
         return reads | ({"goal"} if self.until_forgotten or "unseen" in reads else set())
 
+    @property
+    def trains_on_retain(self) -> bool:
+        return self.retain_loss != "none" and self.retain_weight > 0
+
     def objective(self, material: Material, seed: int) -> Objective:
         """The forget term first, at a constant rate."""
         batches = epochs_of(len(material.forget.examples), self.epochs, self.batch_size, seed)
         loss = partial(METHODS[self.method].forget_loss, **self.loss_settings)
-        weight, epoch = constant(self.forget_weight), len(batches) // self.epochs
+        weight = constant(self.forget_weight)
         terms = [replace(material.forget, batches=batches, loss=loss, weight=weight)]
+        epoch = terms[0].epoch
         if self.retain_loss != "none":
             terms.append(self._retain_term(material, batches, epoch, seed))
         if earlier := material.earlier:
