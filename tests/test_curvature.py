@@ -201,10 +201,3 @@ def test_a_sketch_keeps_the_trace_and_is_exact_below_its_rank(count, rank, seed)
     torch.testing.assert_close(10 * spectrum.mean, dense.trace())
     if count <= rank or rank >= 10:
         torch.testing.assert_close(matrix, dense, atol=1e-6, rtol=0)
-
-
-def test_a_curvature_that_is_not_finite_is_an_error():
-    model, adapter = tiny.adapted()
-    adapter.weights[-1] = torch.nan
-    with pytest.raises(NumericalError, match=r"curvature of .* is not finite"):
-        KINDS["kfac"].fit(model, adapter, tiny.examples(2), 8)

@@ -146,9 +146,7 @@ def _is_plain_lora(module: Any) -> bool:
 
 
 def _lora_forward(base: Any, a: Tensor, b: Tensor, scale: float, x: Tensor) -> Tensor:
-    """peft's result, accumulated in place where peft makes two more passes over the output."""
+    """peft's result under autocast, added in place where peft makes two more passes."""
     tokens = x.flatten(0, -2)
-    low = tokens.to(a.dtype) @ a.T
-    out = base(tokens)
-    out = out.to(b.dtype).addmm_(low, b.T, alpha=scale).to(out.dtype)
+    out = base(tokens).addmm_(tokens @ a.to(x.dtype).T, b.to(x.dtype).T, alpha=scale)
     return out.unflatten(0, x.shape[:-1])
