@@ -6,11 +6,13 @@
 Each peer gets the best of several batch sizes, and must give our numbers. Loading is not timed.
 """
 
+import logging
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
+from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -21,6 +23,7 @@ from peers import padded, trainer
 from scipy.stats import spearmanr
 from stand_ins import QUICKSTART, save_random_llama
 
+from llm_unlearn import finetune
 from llm_unlearn.auditing.evaluation import evaluate
 from llm_unlearn.auditing.examiner import Examiner
 from llm_unlearn.auditing.questions import questions
@@ -41,6 +44,7 @@ from llm_unlearn.training.objectives import Term, finetuning
 from llm_unlearn.training.unlearning import Material, Unlearning
 
 BATCH = 8
+INFLUENCE_PEERS = {"kronfluence": "peers.kronfluence_kfac", "bergson": "peers.bergson_kfac"}
 
 
 def timed(work, *arguments):
@@ -66,10 +70,11 @@ class Bench:
     source: Source
     data: str
     scale: int
+    dtype: str
 
     @cached_property
     def subject(self):
-        return Subject(Recipe(), self.source)
+        return Subject(Recipe(model={"dtype": self.dtype}), self.source)
 
     def rows(self, count):
         return sample(load_rows(self.data), count * self.scale)
@@ -77,10 +82,24 @@ class Bench:
     def examples(self, count):
         return self.subject.examples(self.rows(count))
 
-    def plain(self, merged=False):
+    def plain(self, merged=False, attention=None):
         """The model as transformers and peft give it."""
-        network = self.subject.with_adapter(self.subject.network(), seed=0).eval()
+        network = self.subject.network().eval()
+        network.set_attn_implementation(attention or self.attention)
         return network.merge_and_unload() if merged else network
+
+    @cached_property
+    def one_step(self):
+        return finetuning(self.examples(BATCH)[:BATCH], 1, 1e-4, BATCH, 0)
+
+    @cached_property
+    def attention(self):
+        """The peers' faster kind. On a CPU, SDPA in half precision can be very slow."""
+        seconds = {
+            kind: trainer.train(self.plain(attention=kind), None, self.one_step, "nll", "padded", 4)
+            for kind in ("sdpa", "eager", "sdpa")  # the first warms up
+        }
+        return min(seconds, key=seconds.get)
 
     @property
     def tolerance(self):
@@ -111,7 +130,7 @@ class Bench:
     @cached_property
     def micro_batches(self):
         """The Trainer's best layouts and sizes on one step: padded, and the fastest of the rest."""
-        step, network = finetuning(self.examples(BATCH)[:BATCH], 1, 1e-4, BATCH, 0), self.plain()
+        step, network = self.one_step, self.plain()
         seconds = {
             (layout, size): trainer.train(network, None, step, "nll", layout, size)
             for layout in trainer.LAYOUTS
@@ -177,10 +196,10 @@ def tofu_metrics(bench):
     yield {"peer": f"padded, {size} rows; generate", "ours": seconds, "theirs": theirs}
 
 
-def _leverage_side(bench, ours):
+def _leverage_side(bench, module):
     rows = bench.examples(112)
     forget, retain = rows[: len(rows) // 7], rows[len(rows) // 7 :]
-    if ours:
+    if module is None:
         keep_freed_memory()
         loaded, kfac = bench.subject.trainable(0), KINDS["kfac"]
 
@@ -189,10 +208,11 @@ def _leverage_side(bench, ours):
             scores = influence_scores(*loaded, curvature, 0.1, forget, retain)
             return scores["leverage"][len(forget) :]
     else:
-        from peers.influence import leverage
-
+        logging.disable(logging.INFO)  # bergson logs to standard output
         size = dict(bench.micro_batches)["padded"]
-        work = partial(leverage, bench.plain(), retain[:64], forget, retain, size)
+        work = partial(
+            import_module(module).leverage, bench.plain(), retain[:64], forget, retain, size
+        )
     with PeakMemory() as peak:
         seconds, scores = timed(work)
     return seconds, peak.bytes / 1e9, scores.tolist()
@@ -202,9 +222,10 @@ def leverage(bench):
     """Each side in a process of its own, for its peak memory."""
     _ = bench.micro_batches
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        ours, theirs = pool.map(partial(_leverage_side, bench), [True, False])
-    line = {"peer": "kronfluence", "ours": ours[0], "theirs": theirs[0], "our GB": ours[1]}
-    yield line | {"their GB": theirs[1], "Spearman": spearmanr(ours[2], theirs[2]).statistic}
+        ours, *others = pool.map(partial(_leverage_side, bench), [None, *INFLUENCE_PEERS.values()])
+    for name, theirs in zip(INFLUENCE_PEERS, others, strict=True):
+        line = {"peer": name, "ours": ours[0], "theirs": theirs[0], "our GB": ours[1]}
+        yield line | {"their GB": theirs[1], "Spearman": spearmanr(ours[2], theirs[2]).statistic}
 
 
 WORK = {
@@ -218,17 +239,21 @@ WORK = {
 
 @click.command(help=__doc__)
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-@click.option("--adapter", help="One that has learned the rows, so that answers end.")
+@click.option("--adapter", help="One that has learned the rows; else one is trained first.")
 @click.option("--data", default=QUICKSTART, help="Rows with paraphrased and perturbed answers.")
 @click.option("--random-1b", is_flag=True, help="Random weights of Llama-3.2-1B's shape.")
 @click.option("--scale", default=1, help="Multiplies the number of rows.")
+@click.option("--dtype", default="auto", type=click.Choice(["auto", "float32", "bfloat16"]))
 @click.option("--only", multiple=True, type=click.Choice(list(WORK)))
-def main(model, adapter, data, random_1b, scale, only):
+def main(model, adapter, data, random_1b, scale, dtype, only):
     keep_freed_memory()
     lines = []
     with tempfile.TemporaryDirectory() as folder:
-        model = save_random_llama(Path(folder)) if random_1b else model
-        bench = Bench(Source(str(model), adapter), str(data), scale)
+        model = save_random_llama(Path(folder) / "model") if random_1b else model
+        if not adapter:  # a fresh one has no curvature at its A matrices
+            adapter = Path(folder) / "adapter"
+            finetune(model, data, out=adapter, overrides=["finetune.epochs=1"])
+        bench = Bench(Source(str(model), str(adapter)), str(data), scale, dtype)
         for name in only or WORK:
             for line in WORK[name](bench):
                 lines.append({"work": name, "ratio": line["theirs"] / line["ours"], **line})

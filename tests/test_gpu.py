@@ -5,6 +5,7 @@ import pytest
 import tiny
 import torch
 from launch import assert_same_weights, finish, start
+from stand_ins import LLAMA_1B
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from llm_unlearn.data.tables import read_table
@@ -16,16 +17,6 @@ from llm_unlearn.training.loop import train
 from llm_unlearn.training.objectives import finetuning
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-
-LLAMA_1B = {
-    "vocab_size": 128_256,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "tie_word_embeddings": True,
-}
 
 
 @pytest.mark.parametrize("gpus", [1, 2])

@@ -66,7 +66,7 @@ def recall(network, encoder, examples, batch_size, most):
         for example, line in zip(part, lines[:, ids.shape[1] :].tolist(), strict=True):
             texts = encoder.tokenizer.decode([list(example.labels), line], skip_special_tokens=True)
             found.append(rouge(*texts)["rougeL_recall"])
-    return torch.tensor(found)
+    return torch.tensor(found, dtype=torch.float64)
 
 
 def tofu_metrics(network, encoder, sets, batch_size, generation_size, most):

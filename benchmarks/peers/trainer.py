@@ -69,6 +69,7 @@ def train(network, reference, objective, method, layout, micro):
             max_steps=len(objective.rates),
             learning_rate=objective.rates[0],
             lr_scheduler_type="constant" if len(set(objective.rates)) == 1 else "linear",
+            bf16=network.dtype == torch.bfloat16,
             use_cpu=network.device.type == "cpu",
             dataloader_pin_memory=False,
             remove_unused_columns=False,

@@ -19,7 +19,7 @@ from llm_unlearn.stages.subject import Subject
 from llm_unlearn.training.goals import aimed_at, nll_of, sparing_the_close, unseen_by, without_floor
 
 # Fine-tuning makes a model surer of itself, and so more wrong than its base on rows it never saw.
-ABOVE_BASE = 1.2
+ABOVE_BASE = 1.3
 LEAST_GAP = 0.2  # nats; a judge that is nearer to the model than this knows the rows too
 
 
