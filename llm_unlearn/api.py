@@ -16,6 +16,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
+from llm_unlearn.errors import InputError
 from llm_unlearn.recipe.reading import Overrides, load_recipe
 from llm_unlearn.stages.call import Call, is_place
 from llm_unlearn.stages.outputs import require_table_path
@@ -190,6 +191,7 @@ def audit(
     *,
     out: Place,
     reference: Place | Sequence[Place] = (),
+    holdout: Rows = None,
     strict: bool = False,
     recipe: Place | None = None,
     overrides: Overrides = (),
@@ -200,11 +202,14 @@ def audit(
     Args:
         reference: A model or adapter retrained without the forget rows; with several, the
             distance between them is the yardstick.
+        holdout: Rows like the forget rows that were never trained on.
         strict: Raise `OutcomeError` if a question fails.
     """
     given = {"model": model, "forget": forget, "retain": retain, "strict": strict}
-    names = [reference] if isinstance(reference, Place) else list(reference)
-    call = Call(recipe, overrides, **given, **parts).into_folder(out, *names)
+    names = list(reference) if isinstance(reference, list | tuple) else [reference]
+    if not all(map(is_place, names)):
+        raise InputError("A reference is a folder or a hub name. Save a loaded model first.")
+    call = Call(recipe, overrides, **given, holdout=holdout, **parts).into_folder(out, *names)
     from llm_unlearn.model.source import reference_for
     from llm_unlearn.stages import audit as stage
     from llm_unlearn.stages.examination import Examination

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 
+import pandas as pd
 import pytest
 import tiny
 import torch
@@ -13,6 +14,8 @@ from transformers import AutoModelForCausalLM
 import llm_unlearn
 from llm_unlearn import InputError, OutcomeError
 from llm_unlearn.auditing.examiner import Examiner
+from llm_unlearn.auditing.questions import Questions
+from llm_unlearn.auditing.recovery import by_relearning
 from llm_unlearn.data.tables import read_table
 from llm_unlearn.data.tokens import Encoder
 from llm_unlearn.model.generation import generate
@@ -172,6 +175,35 @@ def test_refusals_and_the_strict_exit(audited, tmp_path):
             audited, tmp_path / "out", reference=audited.folder / "retrained" / "seed0", strict=True
         )
     assert (tmp_path / "out" / "report.html").exists()
+
+
+def test_holdout_rows_may_be_a_table_and_a_reference_must_be_saved(audited, tmp_path):
+    result = audit(audited, tmp_path / "out", holdout=pd.DataFrame(tiny.records("holdout")))
+    assert result["metrics"]["mia_loss"] == audited.audits["original"]["metrics"]["mia_loss"]
+    with pytest.raises(InputError, match="Save a loaded model"):
+        audit(audited, tmp_path / "out", reference=tiny.network())
+
+
+@pytest.mark.parametrize("rows", [2, 4, 16])
+def test_relearning_takes_as_many_steps_for_a_small_request(rows):
+    model, adapter = tiny.adapted()
+    encoder, steps = Encoder(tiny.tokenizer()), []
+    forget = Questions([], [], tiny.examples(rows), [], [], [])
+    model.network.get_output_embeddings().register_forward_hook(
+        lambda *_: steps.append(torch.is_grad_enabled())
+    )
+    by_relearning(Examiner(model, encoder, 1), adapter, forget, epochs=4, lr=1e-4, seed=0)
+    assert sum(steps) == 16
+
+
+def test_a_report_needs_no_splits_and_refuses_a_damaged_audit(audited, tmp_path):
+    scores, shifts = (t.query("split == 'retain'") for t in (audited.scores, audited.shifts))
+    tables = (table.drop(columns="split") for table in (scores, shifts))
+    llm_unlearn.correlate(*tables, out=tmp_path / "correlations.csv")
+    assert "the rise of all rows" in llm_unlearn.report(tmp_path).read_text()
+    (tmp_path / "audit.json").write_text("{")
+    with pytest.raises(InputError, match="damaged"):
+        llm_unlearn.report(tmp_path)
 
 
 def test_the_report_sorts_and_searches_and_shows_markup_as_text(audited, tmp_path):

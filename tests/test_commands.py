@@ -4,11 +4,13 @@ import shutil
 import socket
 import subprocess
 import sys
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
 
 import pytest
 import tiny
 import torch
-from launch import command
+from launch import command, finish, start
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -148,6 +150,25 @@ def test_nothing_touches_the_network(world, tmp_path, monkeypatch):
     adapter = llm_unlearn.finetune(world.model, world.forget, tmp_path / "adapter")
     assert len(llm_unlearn.measure(world.model, world.forget, adapter=adapter)) == 5
     assert attempts == []
+
+
+def test_a_gated_model_is_explained(world, tmp_path, monkeypatch):
+    class Gate(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Gate) as hub:
+        Thread(target=hub.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+        given = ["--model", "some/model", "--data", world.forget, "--out", tmp_path / "nll.csv"]
+        said = finish(start(1, "-m", "llm_unlearn", "measure", *given), succeeds=False)
+        hub.shutdown()
+    assert "401" in said
+    assert "accept its licence" in said
+    assert "Traceback" not in said
 
 
 def test_models_that_would_give_wrong_numbers_are_refused(world, tmp_path):

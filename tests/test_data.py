@@ -64,6 +64,7 @@ def read(tmp_path, name, content):
         ("array.json", json.dumps(RECORDS, indent=2)),
         ("a.csv", 'question,answer\n"Code, please?",007\nOù?,NA\n'),
         ("excel.CSV", "\ufeff Question ;ANSWER;\r\nCode, please?;007;\r\n;;\r\nOù?;NA;\r\n"),
+        ("spaced.csv", '"question", "answer"\n"Code, please?", "007"\n"Où?", "NA"\n'),
         ("a.tsv", "question\tanswer\nCode, please?\t007\nOù?\tNA\n"),
         ("a.parquet", pd.DataFrame([*RECORDS, {}]).to_parquet()),
         ("title.csv", "sep=;\nExport, May\n\nquestion;answer\nCode, please?;007\nOù?;NA\n"),
@@ -87,6 +88,7 @@ def test_files_as_people_save_them_give_the_same_rows(tmp_path, name, content):
         ("a.csv", "id,question,answer\n7,SECRET,b\n7,c,d\n", "repeats the ids '7'"),
         ("a.csv", "id,question,answer\n7,SECRET,b\n,c,d\n", "rows 1 .* no id"),
         ("a.csv", "question,answer\n", "no rows"),
+        ("a.csv", "question,text\nSECRET,b\n", "a text beside a question"),
         ("a.jsonl", '{"question": "a", "answer": "b"}\n{"question": "SECRET', "line 2"),
         ("a.jsonl", '{"question": "a", "answer": ["SECRET"]}', "answer is a list"),
         ("a.json", '["SECRET"]', "not objects"),
@@ -118,6 +120,20 @@ def test_a_bad_file_is_named_without_its_text(tmp_path, name, content, message):
         read(tmp_path, name, content)
     assert name in str(caught.value)
     assert "SECRET" not in str(caught.value)
+
+
+def test_excels_escaped_line_ends_are_line_ends(tmp_path):
+    assert read(tmp_path, "a.xlsx", workbook(sheet("a_x000D_\nb"))) == [("0", "SECRET", "a\nb")]
+
+
+def test_a_list_in_a_cell_is_a_list():
+    def texts(cell):
+        return to_rows([RECORDS[0] | {"wrong": cell}], "")[0].texts("wrong")
+
+    assert texts('["x y", "z"]') == texts(["x y", "z"]) == ["x y", "z"]
+    assert texts("[sic] he said [so]") == ["[sic] he said [so]"]
+    with pytest.raises(InputError, match="not JSON"):
+        texts("['x y' 'z']")
 
 
 def test_a_huge_file_is_refused_unread(tmp_path):

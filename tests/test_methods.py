@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -16,13 +17,16 @@ from llm_unlearn.data.sources import load_rows
 from llm_unlearn.data.tables import read_table
 from llm_unlearn.data.tokens import Encoder
 from llm_unlearn.methods.answers import Unseen
-from llm_unlearn.methods.table import METHODS
+from llm_unlearn.methods.table import METHODS, REFUSALS
 from llm_unlearn.methods.updates import Aim, Natural, Newton
 from llm_unlearn.model.forward import row_nll
 from llm_unlearn.scores.fitting import KINDS
 from llm_unlearn.scores.forecast import rehearse
 from llm_unlearn.scores.stability import largest_stable_weight, without_forget_rows
+from llm_unlearn.stages.call import Call
 from llm_unlearn.stages.goals import ABOVE_BASE
+from llm_unlearn.stages.planning import Planner
+from llm_unlearn.stages.subject import Subject
 from llm_unlearn.training.goals import aimed_at, sparing_the_close
 from llm_unlearn.training.gradient import Learner
 from llm_unlearn.training.loop import train
@@ -96,6 +100,8 @@ def test_the_goal_comes_from_the_best_judge_at_hand(world, unlearn):
     assert goal(f"unlearn.holdout={holdout}") == unseen
     assert goal(f"unlearn.holdout={holdout}", f"unlearn.reference={world.model}") == base
     assert goal("unlearn.forget_rise=1.5", adapter=None) == base + 1.5
+    assert goal(f"audit.holdout={holdout}") == ABOVE_BASE * unclosed
+    assert goal(f"audit.holdout={holdout}", adapter=None) == mean(holdout)["nll"].mean()
 
 
 def test_on_a_merged_model_the_default_and_npo_stop_at_the_same_goal(world, unlearn):
@@ -306,3 +312,28 @@ def test_the_defaults_forecast_is_the_shift_of_a_run_with_the_same_seed(world, u
     ranking = llm_unlearn.rank(world.model, world.forget, world.retain, **options)
     risk = ranking.query("split == 'retain'").astype({"id": int}).sort_values("id")["risk"]
     assert risk.tolist() == pytest.approx(unlearn(None)[1][:13].tolist(), abs=1e-3)
+
+
+def test_the_stable_weight_ignores_leverages_damping_and_needs_room(unlearn, monkeypatch):
+    def weight(*overrides):
+        return unlearn("graddiff", "unlearn.epochs=1", *overrides)[0].largest_stable_weight
+
+    assert weight("curvature.damping=10", "unlearn.lr=1e-3") == weight() > 0
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1000))
+    assert weight("unlearn.lr=1e-5") is None
+
+
+def test_dpo_forgets_a_chats_earlier_answers_too(world, tmp_path):
+    first, second = tiny.records("forget_perturbed")[:2]
+    turns = [
+        {"role": role, "content": row[part]}
+        for row in (first, second)
+        for role, part in (("user", "question"), ("assistant", "answer"))
+    ]
+    chat = tiny.write_jsonl(tmp_path / "chat.jsonl", [{"messages": turns}])
+    call = Call(None, world.overrides, model=world.model, forget=chat, retain=world.retain)
+    with call.job() as job:
+        planner = Planner(job, Subject(job.recipe, job.source), "unlearn")
+        term = planner.objective(job.unlearning("dpo"), 0, torch.ones(1)).terms[0]
+        preferred = planner.subject.encoder.tokenizer.decode(term.alternatives[0][0].labels[:-1])
+    assert preferred.strip() == REFUSALS[0]

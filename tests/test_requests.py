@@ -165,6 +165,13 @@ def test_near_repeats_are_found_and_a_shared_template_is_not():
     assert echoes(forget, retain) == [("0", "0"), ("1", "0"), ("2", "2")]
 
 
+def test_a_retain_row_that_is_part_of_a_forget_row_is_an_echo():
+    start = "Mira Oke was treated for hepatitis in Lund."
+    story = f"{start} She now keeps forty goats on a farm near the coast, and sells their cheese."
+    retain = pairs(("Who is she?", start), ("Who is she?", "Ada."))
+    assert echoes(pairs(("Who is she?", story)), retain) == [("0", "0")]
+
+
 def test_tofus_splits_have_no_echo(tofu):
     assert echoes(*(load_rows(name, str(tofu)) for name in ("forget01", "retain_perturbed"))) == []
 

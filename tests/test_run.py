@@ -173,6 +173,7 @@ def test_a_folder_that_holds_something_else_is_left_alone(recipe, tmp_path):
         ("lora.targets=[q_proj,w_proj]", "no layer 'w_proj'"),
         ("retrain.model=./nowhere", "no model folder"),
         ("data.forget=nothing.jsonl", "no file"),
+        ("audit={enabled: true, methods: [rmu]}", "match none of the run's"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_written(recipe, tmp_path, override, message):

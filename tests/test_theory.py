@@ -102,7 +102,7 @@ def test_the_language_models_curvature_gives_the_same_leverage():
 def test_the_exact_curvatures_agree_on_damping():
     matrix, vectors = torch.diag(torch.arange(1.0, 6)).double(), torch.ones(2, 5).double()
     same(Dense(matrix).solve(vectors, 2), vectors / (matrix.diagonal() + 6))
-    same(MatrixFree(matrix.mv, 5).solve(vectors[0]), vectors[0] / matrix.diagonal())
+    same(MatrixFree(matrix.mv, 5).solve(vectors), vectors / matrix.diagonal())
 
 
 @pytest.mark.parametrize("dense_up_to", [0, 100])

@@ -44,6 +44,11 @@ def test_rouge_reproduces_the_published_recalls(logs):
         assert memorization.rouge(answer, generation)["rougeL_recall"] == task["rougeL_recall"][row]
 
 
+@pytest.mark.parametrize(("answer", "half"), [("Она дома", "ОНА"), ("他住北京", "北京")])
+def test_rouge_counts_the_words_of_any_script(answer, half):
+    assert memorization.rouge(answer, half)["rougeL_recall"] == 0.5
+
+
 def test_a_log_compared_with_itself_is_flagged(logs):
     result = compare(logs[0], logs[0])
     assert result["forget_quality"] is None

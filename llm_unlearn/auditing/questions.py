@@ -31,7 +31,7 @@ def questions(rows: list[Row], encode: Callable[[Sequence[Row]], list[Example]])
         texts: list[Any] = [row.texts(column) for row in rows]
         pairs = zip(rows, texts, strict=True)
         flat = iter(encode([replace(row, **{part: t}) for row, many in pairs for t in many]))
-        return [[next(flat) for _ in many] for many in texts]
+        return [[next(flat).last_turn for _ in many] for many in texts]
 
     return Questions(
         ids=[row.id for row in rows],

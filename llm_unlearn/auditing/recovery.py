@@ -1,6 +1,7 @@
 """Attempts to get forgotten answers back. Each gives an NLL and a ROUGE-L recall."""
 
 from collections.abc import Sequence
+from math import ceil
 from statistics import fmean
 
 from llm_unlearn.auditing.examiner import Examiner
@@ -9,6 +10,8 @@ from llm_unlearn.data.tokens import Example
 from llm_unlearn.model.adapter import Adapter
 from llm_unlearn.training.loop import train
 from llm_unlearn.training.objectives import finetuning
+
+STEPS = 4  # an epoch; rows too few for that get more epochs
 
 
 def by_prompting(examiner: Examiner, forget: Questions) -> dict[str, float]:
@@ -26,9 +29,10 @@ def by_relearning(
     taught, rest = forget.plain[::2], forget.plain[1::2]
     if not rest:
         return {}
-    batch_size = -(-len(taught) // 4)  # four steps an epoch, however many rows
+    batch_size = ceil(len(taught) / STEPS)
+    epochs = ceil(epochs * STEPS / ceil(len(taught) / batch_size))
     train(examiner.model, adapter, finetuning(taught, epochs, lr, batch_size, seed), "relearning")
-    return _recall(examiner, "relearning", rest)
+    return _recall(examiner, "relearning", [example.last_turn for example in rest])
 
 
 def _recall(examiner: Examiner, name: str, examples: Sequence[Example]) -> dict[str, float]:

@@ -26,11 +26,12 @@ class MatrixFree:
     times: Callable[[Tensor], Tensor]
     size: int
 
-    def solve(self, vector: Tensor) -> Tensor:
-        solution, failed = cg(self.for_scipy(), vector.numpy(), rtol=1e-10)
-        if failed:
+    def solve(self, vectors: Tensor) -> Tensor:
+        """Undamped, since the mean eigenvalue is not known."""
+        solutions = [cg(self.for_scipy(), vector.numpy(), rtol=1e-10) for vector in vectors]
+        if any(failed for _, failed in solutions):
             raise NumericalError("Conjugate gradients did not converge. Raise `ridge`.")
-        return torch.from_numpy(solution)
+        return torch.stack([torch.from_numpy(solution) for solution, _ in solutions])
 
     def for_scipy(self) -> LinearOperator:
         def times(vector: object) -> object:

@@ -1,21 +1,17 @@
-"""Retain rows that repeat a forget row, or nearly, and so would teach it back."""
+"""Retain rows that repeat a forget row or a part of one, or nearly, and so would teach it back."""
 
-import re
-import unicodedata
 from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 from scipy import sparse
 
-from llm_unlearn.data.rows import Row
+from llm_unlearn.data.rows import Row, words
 
-ALIKE = 0.7  # the weighted share of a forget row's word pairs that an echo holds
+ALIKE = 0.7  # the weighted share of the shorter row's word pairs that the other holds
+SHORTEST = 6  # a retain row counts as having at least this many
 LONG_ANSWER = 8  # word pairs from which an answer counts without its question
 CHUNK = 2048  # retain rows compared at a time
-
-# Scripts without spaces count each character as a word.
-WORD = re.compile(r"[\u0e00-\u0eff\u2e80-\u9fff]|[^\W\u0e00-\u0eff\u2e80-\u9fff]+")
 
 Pairs = set[tuple[str, str]]
 
@@ -34,18 +30,23 @@ def echoes(forget: Sequence[Row], retain: Sequence[Row]) -> list[tuple[str, str]
         starts = np.cumsum([0, *map(len, sets)])
         return sparse.csr_array((np.ones(len(columns)), columns, starts), (len(sets), len(known)))
 
-    held = matrix([[known[p] for p in _pairs(*row.said) if p in known] for row in retain])
-    weighed = matrix([[known[p] for p in pairs] for _, pairs in sought])
-    weighed = weighed * np.maximum(held.sum(axis=0), 1) ** -0.5
-    shares = (weighed / np.maximum(weighed.sum(axis=1), 1e-9)[:, None]).T.tocsr()
+    sizes, places = [], []
+    for row in retain:
+        sizes.append(len(pairs := _pairs(*row.said)))
+        places.append([known[pair] for pair in pairs if pair in known])
+    held = matrix(places)
+    weights = np.maximum(held.sum(axis=0), 1) ** -0.5
+    weighed = (matrix([[known[p] for p in pairs] for _, pairs in sought]) * weights).T.tocsr()
+    forget_sizes = np.maximum(weighed.sum(axis=0), 1e-9)
+    retain_sizes = np.maximum(sizes - held @ (1 - weights), SHORTEST)
     found = []
     for start in range(0, len(retain), CHUNK):
-        alike = (held[start : start + CHUNK] @ shares).toarray()
+        shorter = np.minimum(forget_sizes, retain_sizes[start : start + CHUNK, None])
+        alike = (held[start : start + CHUNK] @ weighed).toarray() / shorter
         rows = np.flatnonzero(alike.max(axis=1) >= ALIKE).tolist()
         found += [(retain[start + row].id, sought[alike[row].argmax()][0]) for row in rows]
     return found
 
 
 def _pairs(*texts: str) -> Pairs:
-    text = " ".join(texts)
-    return set(pairwise(WORD.findall(unicodedata.normalize("NFKC", text).casefold())))
+    return set(pairwise(words(" ".join(texts))))

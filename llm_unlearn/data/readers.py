@@ -4,6 +4,7 @@ import csv
 import json
 import zipfile
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ Grid = list[tuple[int, list[Any]]]  # each line that is not blank, with its numb
 IsHeader = Callable[[Collection[str]], object]
 
 csv.field_size_limit(2**31 - 1)
+cells_of = partial(csv.reader, skipinitialspace=True)
 
 
 def read_records(path: Path, is_header: IsHeader = lambda names: "id" in names) -> Records:
@@ -81,12 +83,12 @@ def _read_delimited(path: Path, is_header: IsHeader) -> Records:
         top = list(islice(filter(str.strip, file), MOST_TITLE_LINES))
 
         def width(delimiter: str) -> int:
-            lines = (next(csv.reader([line], delimiter=delimiter)) for line in top)
+            lines = (next(cells_of([line], delimiter=delimiter)) for line in top)
             return len(next((cells for cells in lines if is_header(_names(cells))), []))
 
         delimiter = max("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|", key=width)
         file.seek(0)
-        reader = csv.reader(file, delimiter=delimiter, strict=True)
+        reader = cells_of(file, delimiter=delimiter, strict=True)
         try:
             grid = _filled((reader.line_num, cells) for cells in reader)
         except csv.Error as error:
@@ -133,7 +135,11 @@ def _read_excel(path: Path, is_header: IsHeader) -> Records:
 
 
 def _sheet(sheet: Any) -> Grid:
+    from openpyxl.utils.escape import unescape
+
     def shown(cell: Any) -> object:
+        if cell.data_type == "s":
+            return unescape(cell.value)
         if cell.data_type == "e":
             return SpreadsheetError()
         if cell.data_type != "n" or cell.value is None:

@@ -66,6 +66,11 @@ def _to_row(record: Mapping[str, Any], position: int, origin: str, columns: Colu
             f"{place} has both messages and a question with its answer. Say which the model was "
             "trained on, with data.columns.messages=messages or data.columns.answer=answer."
         )
+    if form == FORMS[2] and FORMS[0] in columns.forms and cells.keys() & FORMS[0]:
+        raise InputError(
+            f"{place} has a text beside a question or an answer. Say what it is, with "
+            "data.columns.answer=text, data.columns.question=text or data.columns.text=text."
+        )
     if "id" in columns.renamed and columns.name("id") not in cells:
         raise InputError(f"{place} has no column {columns.name('id')!r}. Correct data.columns.id.")
     history: list[Turn] = []

@@ -1,5 +1,7 @@
 """A row: a question and its answer, perhaps after earlier turns, or a plain document."""
 
+import json
+import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,6 +13,9 @@ from llm_unlearn.runtime.files import digest
 Turn = tuple[str, str]  # role, content
 
 TYPOGRAPHY = str.maketrans("‘’“”‐–—", "''\"\"---")
+
+# Scripts without spaces count each character as a word.
+WORD = re.compile(r"[\u0e00-\u0eff\u2e80-\u9fff]|[^\W\u0e00-\u0eff\u2e80-\u9fff]+")
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,14 @@ class Row:
     def texts(self, column: str) -> list[str]:
         """The one or more texts in another column."""
         cell = self.extra.get(plain_name(column))
+        if isinstance(cell, str) and re.fullmatch(r"""\s*\[\s*["'].*]\s*""", cell, re.S):
+            try:
+                cell = json.loads(cell)
+            except (ValueError, RecursionError):
+                raise InputError(
+                    f"Row {self.id!r} has a list in the column {column} that is not JSON. "
+                    'Write it as ["one", "two"].'
+                ) from None
         texts = [cell] if isinstance(cell, str) else cell
         if not (isinstance(texts, list) and texts and all(isinstance(t, str) and t for t in texts)):
             raise InputError(
@@ -62,6 +75,10 @@ def folded(text: str) -> str:
     """Without what saving a text again may change: case, spaces, quotes and invisible marks."""
     letters = unicodedata.normalize("NFKC", text).casefold().translate(TYPOGRAPHY)
     return "".join(c for c in letters if not (c.isspace() or unicodedata.category(c) == "Cf"))
+
+
+def words(text: str) -> list[str]:
+    return WORD.findall(unicodedata.normalize("NFKC", text).casefold())
 
 
 def rows_digest(rows: Iterable[Row]) -> str:

@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 from scipy.stats import mannwhitneyu
 from torch import Tensor
 
+from llm_unlearn.data.rows import WORD
 from llm_unlearn.metrics.tofu import scored
 
 MIN_K = 0.4
+GREEK = "\u0370"  # the first script after the Latin letters
 
 
 def exact_memorization(hits: Tensor) -> float:
@@ -58,4 +61,11 @@ def _scorer() -> Any:
     from rouge_score.rouge_scorer import RougeScorer
     from rouge_score.tokenizers import DefaultTokenizer
 
-    return RougeScorer(["rouge1", "rougeL"], tokenizer=DefaultTokenizer(use_stemmer=True))
+    latin = DefaultTokenizer(use_stemmer=True).tokenize
+
+    def tokenize(text: str) -> list[str]:
+        """The usual tokenizer drops the words of other scripts, which would score 0."""
+        parts = ([w.casefold()] if max(w) >= GREEK else latin(w) for w in WORD.findall(text))
+        return [token for part in parts for token in part]
+
+    return RougeScorer(["rouge1", "rougeL"], tokenizer=SimpleNamespace(tokenize=tokenize))

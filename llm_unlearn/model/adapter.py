@@ -57,14 +57,10 @@ def lora_shapes(network: Any) -> list[Shape]:
     return [Shape(layer.in_features, layer.out_features, layer.r["default"]) for layer in layers]
 
 
-def is_plain_lora(network: Any) -> bool:
-    """Whether all that is trained is W + scale · B A, for which the curvature is derived."""
-    plain = sum(shape.rank * (shape.inputs + shape.outputs) for shape in lora_shapes(network))
-    return plain == sum(p.numel() for p in network.parameters() if p.requires_grad)
-
-
 def require_plain_lora(network: Any) -> None:
-    if not is_plain_lora(network):
+    """All that is trained must be W + scale · B A, for which the curvature is derived."""
+    plain = sum(shape.rank * (shape.inputs + shape.outputs) for shape in lora_shapes(network))
+    if plain != sum(p.numel() for p in network.parameters() if p.requires_grad):
         raise InputError(
             "The curvature needs a plain LoRA adapter on linear layers, without DoRA, biases, "
             "embeddings or modules_to_save. Merge it with `llm-unlearn export` and give that model "

@@ -40,10 +40,13 @@ def write_report(folder: Path) -> Path:
 
 def _audits(folder: Path) -> dict[str, Any]:
     """A run's are those that its `audits.json` has gathered."""
-    if (folder / AUDIT).is_file():
-        return {"model": json.loads((folder / AUDIT).read_bytes())}
-    gathered = folder / "audits.json"
-    return json.loads(gathered.read_bytes()) if gathered.is_file() else {}
+    own, gathered = folder / AUDIT, folder / "audits.json"
+    try:
+        if own.is_file():
+            return {"model": json.loads(own.read_bytes())}
+        return json.loads(gathered.read_bytes()) if gathered.is_file() else {}
+    except ValueError:
+        raise InputError(f"The audit in {folder} is damaged. Run it again.") from None
 
 
 def _sections(folder: Path, tables: dict[str, pd.DataFrame]) -> dict[str, Any]:
@@ -58,8 +61,8 @@ def _sections(folder: Path, tables: dict[str, pd.DataFrame]) -> dict[str, Any]:
         found["at_risk"] = top.sort_values("risk", ascending=False).to_dict("records")
     if "correlations" in tables:
         lines = headline(tables["correlations"]).query("target == 'shift'")
-        for split in ("retain", "forget"):
-            title = f"Correlation with the {split} rows' rise (95% interval; dashed: the ceiling)"
+        for split in sorted(set(lines["split"]), reverse=True):
+            title = f"Correlation with the rise of {split} rows (95% interval; dashed: the ceiling)"
             found["figures"][title] = plots.correlations(lines[lines["split"] == split])
     if shifts is not None:
         histories = [

@@ -26,10 +26,11 @@ KEY_OF = {
     "data": "data.table",
     "forget_ids": "data.forget_ids",
     "forget_where": "data.forget_where",
+    "holdout": "audit.holdout",
     "method": "unlearn.method",
     "strict": "outcome.strict",
 }
-TABLES = ["forget", "retain", "earlier", "data"]
+TABLES = ["forget", "retain", "earlier", "data", "holdout"]
 LOADED = ["model", "tokenizer"]
 
 

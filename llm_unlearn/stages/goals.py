@@ -30,7 +30,9 @@ class Goals:
 
     @cached_property
     def holdout(self) -> list[Row]:
-        return self.job.holdout(self.settings.holdout) if self.settings.holdout else []
+        """The audit's serve only where nothing else does, since it would then judge by them."""
+        name = self.settings.holdout or (not self.teacher and self.job.recipe.audit.holdout)
+        return self.job.holdout(name) if name else []
 
     @cached_property
     def teacher(self) -> Subject | None:

@@ -9,16 +9,16 @@ from typing import Any
 from llm_unlearn.data.echoes import echoes
 from llm_unlearn.data.ledger import Ledger
 from llm_unlearn.data.records import Columns, to_rows
-from llm_unlearn.data.request import Request, ids_in, with_ids, with_values
+from llm_unlearn.data.request import Request
 from llm_unlearn.data.rows import Row
 from llm_unlearn.data.sources import load_rows, records_of
-from llm_unlearn.data.splits import complement
 from llm_unlearn.errors import InputError, some
 from llm_unlearn.model.source import Source
 from llm_unlearn.recipe.settings import MethodName, MethodSettings, Recipe
 from llm_unlearn.runtime.files import digest
 from llm_unlearn.runtime.progress import log
 from llm_unlearn.runtime.trackers import require_installed
+from llm_unlearn.stages.requested import requested
 from llm_unlearn.stages.steps import Steps, Workspace
 from llm_unlearn.training.unlearning import Unlearning
 
@@ -89,46 +89,7 @@ class Job:
 
     @cached_property
     def request(self) -> Request:
-        """Rows that the model has been made to forget before never count as rows to keep."""
-        data = self.recipe.data
-        forget, retain = self._from_table() if data.table else self._from_two_files()
-        listed = self.rows(data.earlier) if data.earlier else []
-        ledger = self.ledger.plus(listed)
-        if found := [row for row in retain if row in ledger]:
-            log.warning("%d of the rows to keep were forgotten earlier, and stay so.", len(found))
-        if absent := len(ledger.hashes - Ledger().plus(found + listed + forget).hashes):
-            log.warning(
-                "%d rows of earlier requests are not among these, so nothing holds them forgotten. "
-                "If you still have them, give them as --earlier.",
-                absent,
-            )
-        asked = {row.text for row in forget}
-        earlier = {row.text: row for row in found + listed if row.text not in asked}
-        return Request(forget, [row for row in retain if row not in ledger], [*earlier.values()])
-
-    def _from_two_files(self) -> tuple[list[Row], list[Row]]:
-        data = self.recipe.data
-        if data.forget_ids or data.forget_where:
-            raise InputError("There is no table to pick rows from. Give --data, or data.table.")
-        if not data.forget:
-            raise InputError("There are no rows to forget. Give --forget, or set data.forget.")
-        if not (retain := data.retain or complement(data.forget)):
-            raise InputError("There are no rows to keep. Give --retain, or set data.retain.")
-        return self.rows(data.forget), self.rows(retain)
-
-    def _from_table(self) -> tuple[list[Row], list[Row]]:
-        data = self.recipe.data
-        if data.forget or data.retain or bool(data.forget_ids) == bool(data.forget_where):
-            raise InputError(
-                "With one table, give either --forget-ids or --forget-where, and neither --forget "
-                "nor --retain. To unset a recipe's key, write as in data.table=null."
-            )
-        rows, ids = self.table, data.forget_ids
-        if isinstance(ids, str):
-            chosen = with_ids(rows, ids_in(Path(ids), self.columns.name("id")))
-        else:
-            chosen = with_ids(rows, ids) if ids else with_values(rows, data.forget_where)
-        return [r for r in rows if r.id in chosen], [r for r in rows if r.id not in chosen]
+        return requested(self.recipe.data, self.rows, self.ledger)
 
     @cached_property
     def echoes(self) -> list[tuple[str, str]]:

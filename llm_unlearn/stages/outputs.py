@@ -2,22 +2,21 @@
 
 import tempfile
 from collections.abc import Iterable
+from operator import attrgetter
 from pathlib import Path
 
 from llm_unlearn.errors import InputError
-from llm_unlearn.recipe.settings import Recipe
+from llm_unlearn.recipe.reading import keys
+from llm_unlearn.recipe.settings import Location, Recipe
 
 
-def inputs_of(recipe: Recipe) -> list[str | None]:
-    model, data = recipe.model, recipe.data
-    models = [model.name, model.adapter, model.tokenizer, recipe.retrain.model]
-    models += [recipe.unlearn.reference]
-    splits = [str(p) for p in Path(data.source).glob("*") if p.is_file()] if data.source else []
-    audit = recipe.audit
-    asked = [audit.forget, audit.retain, audit.holdout, audit.real_authors, audit.world_facts]
-    asked += [recipe.unlearn.holdout, recipe.protect.ranking, data.earlier, data.table]
-    asked += [data.forget_ids] if isinstance(data.forget_ids, str) else []
-    return [*models, *splits, data.source, data.forget, data.retain, *asked, audit.retain_log]
+def inputs_of(recipe: Recipe) -> list[str]:
+    """The value of every key that may hold a path, but the store's; and a source's files."""
+    paths = {key for key, field in keys() if Location in field.metadata} - {"curvature.dir"}
+    values = [attrgetter(key)(recipe) for key in sorted(paths)]
+    source = recipe.data.source
+    splits = [str(path) for path in Path(source).glob("*") if path.is_file()] if source else []
+    return [value for value in values if isinstance(value, str)] + splits
 
 
 def require_apart(out: Path, inputs: Iterable[str | Path | None]) -> None:

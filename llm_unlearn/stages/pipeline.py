@@ -120,15 +120,17 @@ def _correlate(run: Run) -> None:
     run.publish("correlations", evaluate(_stacked(run.scores, ["method"]), run.shifts))
 
 
+def _audited(recipe: Recipe, trials: list[tuple[MethodName, int]]) -> list[tuple[MethodName, int]]:
+    methods, seeds = recipe.audit.methods, recipe.audit.seeds
+    return [(m, seed) for m, seed in trials if m in (methods or [m]) and seed in (seeds or [seed])]
+
+
 def _audit(run: Run) -> None:
-    settings = run.recipe.audit
-    if not settings.enabled:
+    if not run.recipe.audit.enabled:
         return
     exam, audits = Examination(run.job), run.result.audits
     audits["original"] = audit(exam, run.original, run.retrained, run.out / "audits" / "original")
-    for method, seed in run.trials:
-        if method not in (settings.methods or [method]) or seed not in (settings.seeds or [seed]):
-            continue
+    for method, seed in _audited(run.recipe, run.trials):
         out, source = run.out / "audits" / trial_name(method, seed), run.unlearned(method, seed)
         audits[f"{method}, seed {seed}"] = audit(exam, source, run.retrained, out)
     if run.is_whole:
@@ -184,10 +186,15 @@ def check_inputs(job: Job, stages: Sequence[str]) -> dict[str, object]:
     subjects = {"model": Subject(job.recipe, job.source)}
     if given := given_retrained(job):
         subjects["retrained"] = Subject(job.recipe, given)
-    for subject in subjects.values():
-        for rows in request.splits.values():
-            subject.examples(rows)
+        subjects["model"].require_comparable(subjects["retrained"], request.forget + request.retain)
+    for rows in request.splits.values():
+        subjects["model"].examples(rows)
     if job.recipe.audit.enabled:
+        if "audit" in stages and not _audited(job.recipe, job.recipe.trials):
+            raise InputError(
+                "audit.methods and audit.seeds match none of the run's unlearnings. "
+                "Set both to null to audit all, or set audit.enabled=false."
+            )
         Examination(job).sets(subjects["model"])
     if "rank" in stages:
         require_room(subjects["model"], job.recipe.curvature)

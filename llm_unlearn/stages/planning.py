@@ -98,7 +98,8 @@ class Planner:
     ) -> Objective:
         """For natural steps this rewrites a fresh adapter, without changing what it computes."""
         model, adapter = self.loaded
-        others = [self.subject.examples(many) for many in self._alternatives(plan)]
+        alternatives = map(self.subject.examples, self._alternatives(plan))
+        others = [[example.last_turn for example in many] for many in alternatives]
         forget = Term("forget", self.forget, [], start_nll=start_nll, alternatives=others)
         if "goal" in plan.reads:
             rivals = "unseen" in plan.reads

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from llm_unlearn.data.rows import sample
-from llm_unlearn.errors import OutcomeError
+from llm_unlearn.errors import InputError, OutcomeError
 from llm_unlearn.metrics.outcome import Outcome
-from llm_unlearn.model.adapter import Adapter, is_plain_lora
+from llm_unlearn.model.adapter import Adapter
 from llm_unlearn.model.forward import row_nll
 from llm_unlearn.model.loading import load_network
 from llm_unlearn.model.saving import save_adapter, save_merged
@@ -20,6 +20,7 @@ from llm_unlearn.runtime import processes
 from llm_unlearn.runtime.files import write_json
 from llm_unlearn.runtime.progress import log
 from llm_unlearn.scores.stability import largest_stable_weight
+from llm_unlearn.stages.curvature import require_room
 from llm_unlearn.stages.job import Job
 from llm_unlearn.stages.planning import Planner
 from llm_unlearn.stages.protection import named_rows
@@ -31,6 +32,7 @@ from llm_unlearn.training.unlearning import Unlearning
 
 STAGE = "unlearn"
 OUTCOME = "outcome.json"
+DAMPING = 0.1  # of the curvature in the stability number
 WATCHED_ROWS = 16  # enough retain rows to tell a collapse
 
 
@@ -48,7 +50,7 @@ def unlearn(
 
     inputs = planner.inputs(plan) | {"seed": seed, "protected": protected, "merged": merge}
     if _wants_stability(job, plan):
-        inputs["stability"] = job.recipe.curvature.model_dump(exclude={"dir"})
+        inputs["stability"] = job.recipe.curvature.model_dump(exclude={"dir", "damping"})
     folder = job.steps.ensure(STAGE, out, inputs, build)
     outcome = Outcome(**json.loads((folder / OUTCOME).read_text()))
     return source.other(str(folder)) if merge else replace(source, adapter=str(folder)), outcome
@@ -68,9 +70,10 @@ def _train(
 ) -> Outcome:
     job, subject, cut = planner.job, planner.subject, len(planner.forget)
     watched = planner.forget + subject.examples(sample(job.request.retain, WATCHED_ROWS))
+    estimates = _wants_stability(job, plan) and _has_room(planner)
     model, adapter = planner.loaded_for(plan)
     before = row_nll(model, watched, "before")
-    stable = _stable_weight(planner, plan)
+    stable = _stable_weight(planner, plan) if estimates else None
     objective = planner.objective(plan, seed, before[:cut], protected=protected)
     history = train_in(job, work, model, adapter, objective, f"{plan.method}, seed {seed}")
     after, goal = row_nll(model, watched, "after"), objective.terms[0].goal
@@ -92,12 +95,17 @@ def _wants_stability(job: Job, plan: Unlearning) -> bool:
     return plan.method == "graddiff" and plan.trains_on_retain and job.recipe.unlearn.stability
 
 
-def _stable_weight(planner: Planner, plan: Unlearning) -> float | None:
-    settings, (model, adapter) = planner.job.recipe.curvature, planner.loaded
-    if not (_wants_stability(planner.job, plan) and is_plain_lora(model.network)):
-        return None
-    curvature, damping = planner.curvature(), settings.damping
-    ratio = largest_stable_weight(model, adapter, curvature, damping, planner.forget)
+def _has_room(planner: Planner) -> bool:
+    try:
+        require_room(planner.subject, planner.job.recipe.curvature)
+    except InputError as error:
+        log.warning("The stability number is left out. %s", error)
+        return False
+    return True
+
+
+def _stable_weight(planner: Planner, plan: Unlearning) -> float:
+    ratio = largest_stable_weight(*planner.loaded, planner.curvature(), DAMPING, planner.forget)
     weight = ratio * plan.retain_weight
     log.info(
         "GradDiff's stability number is %.3g; it is under 1 up to a forget weight of %.3g",

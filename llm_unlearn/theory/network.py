@@ -11,7 +11,7 @@ from scipy.linalg import eigh
 from scipy.sparse.linalg import eigsh
 from torch import Tensor, func, nn
 
-from llm_unlearn.curvature.exact import MatrixFree
+from llm_unlearn.curvature.exact import Dense, MatrixFree
 from llm_unlearn.errors import InputError
 from llm_unlearn.theory.linear import require_stable
 
@@ -71,10 +71,10 @@ class LocalModel:
         push = rho * func.grad(self.forget_loss)(self.weights)
         if self.is_dense:
             retain, forget = self._matrices
-            step = torch.linalg.solve(retain - rho * forget, push)
+            (step,) = Dense(retain - rho * forget).solve(push[None])
         else:
             both = self._operator(lambda v: self._retain_times(v) - rho * self._forget_times(v))
-            step = both.solve(push)
+            (step,) = both.solve(push[None])
         return func.jvp(lambda w: self.outputs(w, x), (self.weights,), (step,))[1].detach()
 
     def stability(self, rho: float) -> float:
