@@ -29,9 +29,9 @@ MATCHED = {"retain_ratio": 2, "until_forgotten": True, "epochs": 6}
 EXTRAS = {
     "control": Unlearning.of("gentle", epochs=5),
     "withheld": Unlearning.of("gentle"),
-    "graddiff-matched": Unlearning.of("graddiff", **MATCHED, lr=4e-4, forget_weight=0.5),
+    "graddiff-matched": Unlearning.of("graddiff", **MATCHED, lr=4e-4, forget_weight=0.3),
     "npo-matched": Unlearning.of("npo", **MATCHED, lr=4e-4, forget_weight=0.05),
-    "simnpo-matched": Unlearning.of("simnpo", **MATCHED, lr=4e-4, forget_weight=0.3),
+    "simnpo-matched": Unlearning.of("simnpo", **MATCHED, lr=4e-4, forget_weight=0.2),
 }
 WITHHELD = 100
 

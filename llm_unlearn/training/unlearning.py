@@ -67,7 +67,7 @@ class Unlearning:
     retain_ratio: int = 1
     steps: str = "plain"
     damping: float | None = None
-    pace: float = 0.9
+    pace: float = 1.1
     layer: int = 7
     dual_rate: float = 0.0
     dual_target: float = 0.3
