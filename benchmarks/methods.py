@@ -40,9 +40,10 @@ def main(folder, methods, weights, overrides):
                 "method": " ".join([method, *own[:1]]),
                 "forget shift": outcome.forget_after - outcome.forget_before,
                 "retain shift": outcome.retain_after - outcome.retain_before,
+                "stable weight": outcome.largest_stable_weight,
             }
         )
-    click.echo(pd.DataFrame(lines).to_markdown(index=False, floatfmt=".2f"))
+    click.echo(pd.DataFrame(lines).to_markdown(index=False, floatfmt=".3g"))
 
 
 if __name__ == "__main__":

@@ -88,7 +88,7 @@ class Bench:
         network.set_attn_implementation(attention or self.attention)
         return network.merge_and_unload() if merged else network
 
-    @cached_property
+    @property
     def one_step(self):
         return finetuning(self.examples(BATCH)[:BATCH], 1, 1e-4, BATCH, 0)
 

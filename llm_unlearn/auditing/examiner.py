@@ -48,7 +48,7 @@ class Examiner:
 
     def read(self, examples: Sequence[Example]) -> list[Reading]:
         def figures(prediction: Prediction) -> Tensor:
-            guesses = prediction.logits.max(-1).indices
+            guesses = prediction.output.max(-1).indices
             return torch.stack([prediction.logp.double(), guesses.double()], dim=1)
 
         rows = per_token(self.model, examples, figures, 2, "answers")

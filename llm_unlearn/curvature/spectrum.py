@@ -77,7 +77,7 @@ class Sketch:
 
     def add(self, vectors: Tensor) -> None:
         self.image.addmm_(vectors.T, vectors if self.omega is None else vectors @ self.omega)
-        self.trace += vectors.square().sum()
+        self.trace += vectors.norm(dim=1).square().sum()
 
     def spectrum(self, count: float, name: str) -> Spectrum:
         """The spectrum of M / count. It is exact where M's rank is below the sketch's."""

@@ -6,6 +6,7 @@ with no padding and no repeated prefix. Attention alone unpacks the line into ro
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -42,10 +43,24 @@ def within_rows(batch: Batch, module: nn.Module, *lines: Tensor, **options: Any)
     Args:
         lines: The query, key and value, each (1, heads, slots, head size).
     """
+    if batch.ids.is_cpu:
+        return _row_by_row(batch, module, *lines, **options)
     # Filler lies after a row's end, where causality already hides it, so no mask is needed.
     unpacked = (unpack(batch, line) for line in lines)
     rows, _ = sdpa_attention_forward(module, *unpacked, None, **options)
     return rows.flatten(0, 1).index_select(0, batch.places)[None]
+
+
+def _row_by_row(batch: Batch, module: nn.Module, *lines: Tensor, **options: Any) -> Tensor:
+    """On a CPU a call for each row costs less than the filler of a rectangle."""
+    slots, lengths = batch.slots[batch.present], batch.present.sum(dim=1).tolist()
+    parts = (line.transpose(1, 2).index_select(1, slots).split(lengths, dim=1) for line in lines)
+    rows = [
+        sdpa_attention_forward(module, *(part.transpose(1, 2) for part in row), None, **options)[0]
+        for row in zip(*parts, strict=True)
+    ]
+    places = batch.present.flatten().cumsum(0)[batch.places] - 1
+    return torch.cat(rows, dim=1).index_select(1, places)
 
 
 def unpack(batch: Batch, line: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
@@ -16,6 +16,8 @@ from llm_unlearn.errors import NumericalError
 from llm_unlearn.model.attention import within_rows
 from llm_unlearn.runtime import processes
 from llm_unlearn.runtime.progress import progress
+
+CHUNK = {"cpu": 16, "cuda": 1024}  # labels whose logits are in float32 at a time
 
 
 @dataclass
@@ -52,15 +54,19 @@ class Prediction:
     """The model's output on the scored tokens of a batch, in at least float32.
 
     Attributes:
-        logits: (labels, vocabulary).
+        output: (labels, vocabulary) the `logits`, still in the model's precision.
         logp: (labels,) the log-probability of each label.
         hidden: (labels, size) one layer's output, if it was asked for.
     """
 
     batch: Batch
-    logits: Tensor
+    output: Tensor
     logp: Tensor
     hidden: Tensor | None = None
+
+    @cached_property
+    def logits(self) -> Tensor:
+        return _widened(self.output)
 
     def row_sums(self, per_label: Tensor) -> Tensor:
         rows = len(self.batch.slots)
@@ -77,19 +83,31 @@ class Prediction:
         return -self.row_sums(self.logp) / self.tokens
 
 
+def _widened(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
 class LabelLogp(torch.autograd.Function):
-    """log_softmax(logits) at the labels. The backward pass needs no dense one-hot gradient."""
+    """log_softmax(logits) at the labels, with no float32 copy of the whole and no one-hot."""
 
     @staticmethod
     def forward(context: Any, logits: Tensor, labels: Tensor) -> Tensor:
-        logp = logits.log_softmax(-1)
-        context.save_for_backward(logp, labels)
-        return logp.gather(1, labels)
+        context.save_for_backward(logits, labels)
+        parts = _in_chunks(logits, labels)
+        return torch.cat([_widened(part).log_softmax(-1).gather(1, at) for part, at in parts])
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        logp, labels = context.saved_tensors
-        return logp.exp_().mul_(-upstream).scatter_add_(1, labels, upstream), None
+        logits, labels = context.saved_tensors
+        gradient = torch.empty_like(logits)
+        for part, at, by, out in _in_chunks(logits, labels, upstream, gradient):
+            out.copy_(_widened(part).softmax(-1).mul_(-by).scatter_add_(1, at, by))
+        return gradient, None
+
+
+def _in_chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    size = CHUNK[tensors[0].device.type]
+    return zip(*(tensor.split(size) for tensor in tensors), strict=True)
 
 
 def predict(model: Model, batch: Batch, layer: int | None = None) -> Prediction:
@@ -104,12 +122,11 @@ def predict(model: Model, batch: Batch, layer: int | None = None) -> Prediction:
         by_row = partial(within_rows, batch)
         output = run_line(model, batch.ids, batch.positions, by_row, batch.predictors, **options)
         logits = output.logits.squeeze(0)
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     logp = LabelLogp.apply(logits, batch.labels[:, None])[:, 0]
     if layer is None:
         return Prediction(batch, logits, logp)
     hidden = output.hidden_states[layer + 1].flatten(0, 1)[batch.predictors]
-    return Prediction(batch, logits, logp, hidden.to(logits.dtype))
+    return Prediction(batch, logits, logp, _widened(hidden))
 
 
 def run_line(

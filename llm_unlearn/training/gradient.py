@@ -52,7 +52,7 @@ class Learner:
                     shares = figures.sum(dim=1) / len(term.batches[step])
                     totals[which] += shares.detach()
                     losses.append(weights[which] * shares[0])
-            del prediction  # the logits are the largest tensor, and the backward pass needs none
+            del prediction  # so that the backward pass frees the logits, the largest tensor
             torch.stack(losses).sum().backward()
         processes.add_up(self.adapter.gradient)
         return {
@@ -122,7 +122,7 @@ def _view(prediction: Prediction, places: list[int], mean_tokens: float) -> Answ
         mean_tokens,
         start_nll=nll,
         goal=torch.full_like(nll, torch.inf),
-        logits=cache(partial(part, prediction.logits)),
+        logits=cache(lambda: part(prediction.logits)),
         hidden=partial(part, prediction.hidden),
     )
 
