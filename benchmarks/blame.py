@@ -42,7 +42,7 @@ def main(folder, method, rows, controls):
     watched = [retain[retain_at[name]] for name in top["id"]]
     named = [frozenset(forget_at[name] for name in cell.split("; ")) for cell in top["blame"]]
 
-    seed = job.recipe.seed
+    _, seed = job.recipe.trials[0]
     model, adapter = planner.loaded
     before = row_nll(model, watched)
     whole = planner.objective(job.unlearning(method), seed, row_nll(model, forget))

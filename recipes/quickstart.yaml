@@ -15,6 +15,7 @@ rank:
   explain: 3
 unlearn:
   batch_size: 4
+  holdout: holdout  # says how unseen rows look
   stability: false
   alternatives: perturbed_answer
   per_method:

@@ -9,6 +9,7 @@ from llm_unlearn import InputError
 from llm_unlearn.methods.table import METHODS
 from llm_unlearn.recipe.reading import dump_recipe, load_recipe, shipped_recipes
 from llm_unlearn.recipe.settings import MethodName, ScoreName
+from llm_unlearn.runtime.files import digest
 from llm_unlearn.stages.job import Job
 from llm_unlearn.stages.rank import SCORES
 
@@ -107,3 +108,9 @@ def test_a_later_choice_of_rows_replaces_an_earlier_one():
     assert chosen("data.forget_where={user.name: Bo}") == {"user.name": ["Bo"]}
     assert chosen("data.forget_where.user.name=Bo") == {"user.name": ["Bo"]}
     assert chosen("data.forget_where=null") == {}
+
+
+def test_a_saved_recipe_has_the_same_fingerprint(tmp_path):
+    recipe = load_recipe("quickstart")
+    (tmp_path / "recipe.yaml").write_text(dump_recipe(recipe))
+    assert digest(load_recipe(tmp_path / "recipe.yaml").model_dump()) == digest(recipe.model_dump())

@@ -58,7 +58,11 @@ Keys = Annotated[list[Key], BeforeValidator(_as_list)]
 
 class Section(BaseModel):
     model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        validate_default=True,  # or 32 and 32.0 would give different fingerprints
     )
 
 
