@@ -83,10 +83,10 @@ class Bench:
         return self.subject.examples(self.rows(count))
 
     def plain(self, merged=False, attention=None):
-        """The model as transformers and peft give it."""
+        """As transformers and peft give it. Merged in half precision, it would be another model."""
         network = self.subject.network().eval()
         network.set_attn_implementation(attention or self.attention)
-        return network.merge_and_unload() if merged else network
+        return network.merge_and_unload() if merged and network.dtype.itemsize >= 4 else network
 
     @property
     def one_step(self):
