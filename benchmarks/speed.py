@@ -192,7 +192,9 @@ def tofu_metrics(bench):
     arguments = network, subject.encoder, sets, size, together * bench.scale, most
     theirs, expected = timed(padded.tofu_metrics, *arguments)
     ours = torch.tensor([log[name]["agg_value"] for name in expected])
-    require_same("TOFU", ours, torch.tensor([*expected.values()]), bench.tolerance / 10)
+    # In half precision a near tie can fall the other way, and change all that is decoded after it.
+    tolerance = 0.002 if subject.dtype == torch.float32 else 0.1
+    require_same("TOFU", ours, torch.tensor([*expected.values()]), tolerance)
     yield {"peer": f"padded, {size} rows; generate", "ours": seconds, "theirs": theirs}
 
 
