@@ -11,7 +11,8 @@ from hypothesis import settings
 import llm_unlearn
 
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
-settings.load_profile("quick")
+settings.register_profile("thorough", max_examples=2000, deadline=None, database=None)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 torch.set_num_threads(1)  # tiny models gain nothing from more
 os.environ["OMP_NUM_THREADS"] = "1"

@@ -4,6 +4,7 @@ from datetime import datetime
 
 import pytest
 import tiny
+from hypothesis import example as always
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers.utils import chat_template_utils
@@ -92,6 +93,7 @@ def test_any_answer_is_scored_whole(question, answer):
 
 
 @given(st.lists(st.tuples(TEXT, TEXT), min_size=2, max_size=4), st.booleans())
+@always([("\U000f0001", "\U000f0000"), ("\U000f0002", "a")], False)  # such as mark an answer
 def test_in_a_chat_every_answer_is_scored_and_nothing_else(turns, has_template):
     tokenizer = tiny.tokenizer() if has_template else tiny.tokenizer(None)
     history = [

@@ -1,11 +1,10 @@
 """Rows to token ids, through the model's chat template."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import date
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import Any
 
 from jinja2 import TemplateError
@@ -16,6 +15,7 @@ from llm_unlearn.errors import InputError
 FIXED_DATE = date(2025, 4, 10)
 
 CHUNK = 512  # rows that the tokenizer holds at a time
+PRIVATE_USE = 0xF0000  # the first of the characters that can mark an answer while it is sought
 
 # Hides the clock that transformers gives to templates. A Python function cannot be passed in.
 STOPPED_CLOCK = (
@@ -33,8 +33,6 @@ PLAIN_TEMPLATE = (
     "{% endfor %}"
 )
 
-
-OPEN, CLOSE = "\U000f0000", "\U000f0001"  # private-use marks, around an answer while it is sought
 
 # A question, its answer, and the (role, content) turns before them. A document has no question.
 Text = tuple[Any, ...]
@@ -76,8 +74,8 @@ class Example:
 
 def full_stop(examples: Sequence[Example], decode: Callable[[int], str]) -> int | None:
     """The punctuation that ends most answers, if there is any."""
-    ((last, count),) = Counter(example.ids[-2] for example in examples).most_common(1)
-    return last if count > len(examples) / 2 and not any(map(str.isalnum, decode(last))) else None
+    ((last, times),) = Counter(example.ids[-2] for example in examples).most_common(1)
+    return last if times > len(examples) / 2 and not any(map(str.isalnum, decode(last))) else None
 
 
 class Encoder:
@@ -136,8 +134,10 @@ class Encoder:
         question, answer, *history = text
         if all(role != "assistant" for role, _ in history):
             return last
-        marked = [(r, OPEN + said + CLOSE if r == "assistant" else said) for r, said in history]
-        pieces = re.split(f"[{OPEN}{CLOSE}]", self._render([(question, answer, *marked)])[0][0])
+        used = set(self._render([text])[0][0])
+        mark = next(mark for mark in map(chr, count(PRIVATE_USE)) if mark not in used)
+        marked = [(r, mark + said + mark if r == "assistant" else said) for r, said in history]
+        pieces = self._render([(question, answer, *marked)])[0][0].split(mark)
         ends = list(accumulate(map(len, pieces)))
         found = self.tokenizer(
             "".join(pieces) + self._preamble,
