@@ -91,8 +91,9 @@ def test_reciting_from_the_known_opening_equals_generating_from_the_prompt(world
 def test_gradient_norms_equal_autograds():
     model, rows = prepare(tiny.network()), tiny.examples(2)
     _, found = Examiner(model, Encoder(tiny.tokenizer()), 1).probe(rows)
-    (-tiny.plain_logp(model.network, rows[1])[:-1].mean()).backward()
-    norms = torch.stack([p.grad.norm() for p in model.network.parameters()])
+    plain = tiny.network()
+    (-tiny.plain_logp(plain, rows[1])[:-1].mean()).backward()
+    norms = torch.stack([p.grad.norm() for p in plain.parameters()])
     assert found[1] == pytest.approx(norms.mean().item(), rel=1e-4)
 
 

@@ -6,9 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llm_unlearn.curvature.spectrum import Sketch, probe
+from llm_unlearn.curvature.sketch import Sketch, probe
 from llm_unlearn.errors import NumericalError
-from llm_unlearn.model.adapter import add_lora
 from llm_unlearn.model.forward import row_nll
 from llm_unlearn.scores import leverage
 from llm_unlearn.scores.fitting import KINDS
@@ -20,12 +19,6 @@ FULL = 64  # above every layer's width, and above the number of rows
 
 def fitted(kind, model, adapter, rank=FULL, rows=RETAIN):
     return KINDS[kind].bind(model, adapter, KINDS[kind].fit(model, adapter, rows, rank))
-
-
-def plain_copy(model, kind="llama", **changes):
-    plain = add_lora(tiny.network(kind, **changes), 2, 4, "all-linear", seed=0)
-    plain.to(model.network.dtype).load_state_dict(model.network.state_dict())
-    return plain.eval()
 
 
 def dense_factors(plain, modules):
@@ -64,7 +57,7 @@ def dense_blocks(kind, plain):
 )
 def test_leverage_equals_the_dense_calculation(kind, shape):
     model, adapter = tiny.adapted(shape, dtype=torch.float64)
-    plain = plain_copy(model, shape)
+    plain = tiny.plain_copy(model, shape)
     forget, retain = (
         torch.stack([tiny.plain_gradient(plain, row) for row in rows]) for rows in (FORGET, RETAIN)
     )
@@ -83,7 +76,7 @@ def test_leverage_equals_the_dense_calculation(kind, shape):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_filter_equals_the_dense_one(kind):
     model, adapter = tiny.adapted(dtype=torch.float64)
-    blocks = dense_blocks(kind, plain_copy(model))
+    blocks = dense_blocks(kind, tiny.plain_copy(model))
     dense = torch.block_diag(*(10 * b.diagonal().mean() * damped_inverse(b, 10) for b in blocks))
     vectors = torch.randn(2, len(dense), dtype=torch.float64)
     found = fitted(kind, model, adapter).filter(vectors, 10)
@@ -113,7 +106,7 @@ def test_kfac_scores_equal_kronfluences(tmp_path):
         ]
 
     model, adapter = tiny.adapted()
-    plain = plain_copy(model)
+    plain = tiny.plain_copy(model)
     halves = [n for n, _ in plain.named_modules() if n.endswith(("A.default", "B.default"))]
     task = SummedNLL()
     peer = Analyzer(
@@ -201,3 +194,18 @@ def test_a_sketch_keeps_the_trace_and_is_exact_below_its_rank(count, rank, seed)
     torch.testing.assert_close(10 * spectrum.mean, dense.trace())
     if count <= rank or rank >= 10:
         torch.testing.assert_close(matrix, dense, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("rank", [48, 200])
+def test_bfloat16_vectors_keep_the_small_eigenvalues_beside_a_huge_one(rank):
+    generator = torch.Generator().manual_seed(0)
+    vectors = torch.randn(600, 32, generator=generator) @ torch.randn(32, 200, generator=generator)
+    vectors[::50, 0] = 3000  # as at a language model's first token
+    vectors = vectors.bfloat16()
+    sketch = Sketch(200, probe(200, rank, vectors), torch.empty(0))
+    for part in vectors.split(100):
+        sketch.add(part)
+    expected = torch.linalg.svdvals(vectors.double()).square()[:33].flip(0)
+    found = sketch.spectrum(1, "test").values[-33:].double()
+    torch.testing.assert_close(found, expected, rtol=0.02, atol=0)
+    assert torch.backends.mkldnn.matmul.fp32_precision == "none"

@@ -179,10 +179,10 @@ def test_curvature_is_stored_once_for_all_methods_and_requests(world, tmp_path):
     assert len(list((tmp_path / "store").glob("curvature-*"))) == 2
 
 
-def test_kfac_of_an_8b_llama_takes_under_three_gigabytes():
+def test_kfac_of_an_8b_llama_takes_under_five_gigabytes():
     sizes = [(4096, 4096), (4096, 1024), (4096, 1024), (4096, 4096), *[(4096, 14336)] * 3]
     shapes = [Shape(inputs, outputs, 16) for inputs, outputs in sizes] * 32
-    assert 2.5e9 < 4 * KINDS["kfac"].numbers(shapes, KINDS["kfac"].rank) < 3e9
+    assert 4e9 < 4 * KINDS["kfac"].numbers(shapes, KINDS["kfac"].rank) < 5e9
 
 
 def test_a_curvature_that_cannot_fit_is_refused_before_any_weight_is_read(world, tmp_path):

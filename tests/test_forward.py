@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from llm_unlearn.data.batches import Layout, by_budget, collate, deal
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.errors import NumericalError
-from llm_unlearn.model.adapter import Adapter, add_lora
+from llm_unlearn.model import pieces
 from llm_unlearn.model.forward import my_batches, predict, row_nll
 from llm_unlearn.model.gradients import row_gradients
 from llm_unlearn.model.loading import choose_dtype, prepare
@@ -17,19 +17,28 @@ from llm_unlearn.model.loading import choose_dtype, prepare
 CPU = torch.device("cpu")
 
 
+# A GPU takes the rectangle for rows of any length.
+ATTENTIONS = {"whole": {}, "pieces": {"QUERIES": 3}, "rectangle": {"LONGEST_ROW": 0}}
+
+
+@pytest.mark.parametrize("attention", ATTENTIONS)
 @pytest.mark.parametrize(("kind", "changes", "packs_up_to"), tiny.SHAPES)
-def test_nll_and_row_gradients_equal_plain_peft(kind, changes, packs_up_to):
+def test_nll_and_gradients_equal_plain_peft(kind, changes, packs_up_to, attention, monkeypatch):
+    for name, value in ATTENTIONS[attention].items():
+        monkeypatch.setattr(pieces, name, value)
     model, adapter = tiny.adapted(kind, **changes)
-    plain = add_lora(tiny.network(kind, **changes), 2, 4, "all-linear", seed=0).eval()
-    plain.load_state_dict(model.network.state_dict())
-    rows = tiny.examples(6)
+    plain, rows = tiny.plain_copy(model, kind, **changes), tiny.examples(6)
+    rows += [rows[0], Example(rows[1].ids[:-1], 3)]  # neither has a slot of its own
 
     assert model.packs_up_to == packs_up_to
     expected = torch.stack([-tiny.plain_logp(plain, row).mean() for row in rows])
     torch.testing.assert_close(row_nll(model, rows), expected, atol=1e-5, rtol=1e-5)
+    expected = torch.stack([tiny.plain_gradient(plain, row) for row in rows])
     for positions, gradients in row_gradients(model, adapter, rows):
-        expected = torch.stack([tiny.plain_gradient(plain, rows[at]) for at in positions])
-        torch.testing.assert_close(gradients, expected, atol=1e-4, rtol=1e-3)
+        torch.testing.assert_close(gradients, expected[positions], atol=1e-4, rtol=1e-3)
+    for _, batch in my_batches(model, rows):
+        predict(model, batch).nll.sum().backward()
+    torch.testing.assert_close(adapter.gradient, expected.sum(0), atol=1e-4, rtol=1e-3)
 
 
 def test_nll_is_the_same_alone_and_beside_a_long_row():
@@ -93,10 +102,35 @@ def test_a_cpu_gets_bfloat16_only_if_it_has_the_instructions(monkeypatch):
         assert choose_dtype("auto") == expected
 
 
-def test_bfloat16_packs_and_stays_near_float32():
-    network = add_lora(tiny.network().bfloat16(), 2, 4, "all-linear", seed=0)
-    Adapter(network)
-    model, rows = prepare(network), tiny.examples(4)
-    assert model.packs_up_to > 0
-    expected = row_nll(tiny.adapted(fresh=True)[0], rows)
+@pytest.mark.parametrize("longest", [14, 2 * pieces.HALF_FROM])
+def test_bfloat16_is_as_near_to_float32_as_plain_peft_in_bfloat16(longest):
+    model, adapter = tiny.adapted(dtype=torch.bfloat16)
+    rows = tiny.examples(4, longest=longest)
+    half, full = tiny.plain_copy(model), tiny.plain_copy(model).float()
+    assert (max(len(row.ids) for row in rows) > pieces.HALF_FROM) == (longest > 14)
+    exact, theirs = (torch.stack([tiny.plain_gradient(n, r) for r in rows]) for n in (full, half))
+    ours = torch.empty_like(exact)
+    for positions, gradients in row_gradients(model, adapter, rows):
+        ours[positions] = gradients
+    assert (ours - exact).norm() < 1.5 * (theirs - exact).norm()
+    expected = torch.stack([-tiny.plain_logp(full, row).mean() for row in rows])
     torch.testing.assert_close(row_nll(model, rows), expected, atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize(("kind", "changes", "packs_up_to"), tiny.SHAPES)
+def test_rounding_does_not_decide_whether_a_model_is_packed(kind, changes, packs_up_to):
+    touchy = tiny.network(kind, initializer_range=1.0, **changes).bfloat16()
+    assert prepare(touchy).packs_up_to == packs_up_to
+
+
+@pytest.mark.parametrize(("kind", "fused"), [("llama", True), ("qwen3", True), ("gemma", False)])
+def test_norms_are_fused_where_that_changes_no_gradient(kind, fused):
+    network, plain = tiny.network(kind), tiny.network(kind)
+    for name, weight in network.named_parameters():
+        if "norm" in name:
+            weight.data.normal_()
+    plain.load_state_dict(network.state_dict())
+    model, (row,) = prepare(network), tiny.examples(1)
+    assert ("forward" in vars(network.model.norm)) == fused
+    found = tiny.plain_gradient(model.network, row)
+    torch.testing.assert_close(found, tiny.plain_gradient(plain, row), atol=1e-4, rtol=1e-3)

@@ -26,6 +26,7 @@ SHAPES = [
     ("mistral", {"sliding_window": 64}, 64),
     ("mistral", {"sliding_window": 6}, 6),
     ("gemma", {}, sys.maxsize),
+    ("gemma2", {"sliding_window": 64}, 0),
     ("gemma3_text", {"sliding_window": 6}, 6),
     ("gpt2", {}, sys.maxsize),
     ("bloom", {}, 0),
@@ -110,6 +111,13 @@ def adapted(kind="llama", dtype=torch.float32, fresh=False, rank=2, recompute=Fa
     for layer in [] if fresh else adapter.layers:
         layer.b.normal_(std=0.05)
     return prepare(peft_model, recompute=recompute), adapter
+
+
+def plain_copy(model, kind="llama", **changes):
+    """The weights of an `adapted` model in plain peft, with none of the shortcuts."""
+    plain = add_lora(network(kind, **changes), 2, 4, "all-linear", seed=0)
+    plain.to(model.network.dtype).load_state_dict(model.network.state_dict())
+    return plain.eval()
 
 
 def examples(count, seed=0, longest=14):

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
@@ -32,6 +33,8 @@ class Batch:
         labels: (labels,) the scored tokens, row after row.
         owners: (labels,) the row of each label.
         spans: Where each row's labels lie.
+        lengths: Each row's number of slots.
+        own: The slots of each row that no earlier row has.
     """
 
     layout: Layout
@@ -43,6 +46,13 @@ class Batch:
     labels: Tensor
     owners: Tensor
     spans: list[range]
+    lengths: list[int]
+    own: list[range]
+
+    @cached_property
+    def row_after_row(self) -> Tensor:
+        """`slots`, flat and without filler."""
+        return self.slots[self.present]
 
     @property
     def positions(self) -> Tensor:
@@ -52,23 +62,26 @@ class Batch:
 
 def collate(examples: Sequence[Example], layout: Layout, device: torch.device) -> Batch:
     inputs = [example.ids[:-1] for example in examples]
-    longest = max(map(len, inputs))
+    lengths = list(map(len, inputs))
+    longest = max(lengths)
     slots = np.zeros((len(inputs), longest), dtype=np.int64)
     ids: list[int] = []
     places: list[int] = []
+    own = []
     for row, tokens in enumerate(inputs):
         reused = _common(inputs[row - 1], tokens) if row and layout is Layout.SHARED else 0
         if layout is Layout.PADDED:
             tokens += (0,) * (longest - len(tokens))
         slots[row, :reused] = slots[row - 1, :reused]
-        slots[row, reused : len(tokens)] = np.arange(len(ids), len(ids) + len(tokens) - reused)
+        own.append(range(len(ids), len(ids) + len(tokens) - reused))
+        slots[row, reused : len(tokens)] = own[-1]
         ids += tokens[reused:]
         places += range(row * longest + reused, row * longest + len(tokens))
     lines = len(inputs) if layout is Layout.PADDED else 1
     arrays = {
         "ids": np.reshape(ids, (lines, -1)),
         "slots": slots,
-        "present": np.arange(longest) < np.array([len(tokens) for tokens in inputs])[:, None],
+        "present": np.arange(longest) < np.array(lengths)[:, None],
         "places": np.array(places),
         "predictors": np.concatenate(
             [slots[row, np.array(e.scored) - 1] for row, e in enumerate(examples)]
@@ -78,7 +91,8 @@ def collate(examples: Sequence[Example], layout: Layout, device: torch.device) -
     }
     tensors = {n: torch.from_numpy(a).to(device, non_blocking=True) for n, a in arrays.items()}
     ends = [0, *accumulate(len(example.labels) for example in examples)]
-    return Batch(layout, **tensors, spans=list(map(range, ends, ends[1:])))
+    spans = list(map(range, ends, ends[1:]))
+    return Batch(layout, **tensors, spans=spans, lengths=lengths, own=own)
 
 
 def deal(examples: Sequence[Example], layout: Layout, part: int, parts: int) -> list[int]:

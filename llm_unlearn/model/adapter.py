@@ -64,7 +64,7 @@ def require_plain_lora(network: Any) -> None:
         raise InputError(
             "The curvature needs a plain LoRA adapter on linear layers, without DoRA, biases, "
             "embeddings or modules_to_save. Merge it with `llm-unlearn export` and give that model "
-            "alone, or unlearn with --method npo."
+            "alone. Unlearning with --method npo, simnpo or graddiff works without the curvature."
         )
 
 

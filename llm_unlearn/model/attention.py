@@ -6,13 +6,14 @@ with no padding and no repeated prefix. Attention alone unpacks the line into ro
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from llm_unlearn.data.batches import Batch
+from llm_unlearn.model import pieces
+from llm_unlearn.model.precision import widened
 
 NAME = "sdpa_rows"
 
@@ -27,14 +28,16 @@ def attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """`by_row`, which a caller gives to the network, or else plain SDPA."""
-    lines = query, key, value
-    if query.is_cpu and query.itemsize < 4:  # where half precision can be ten times slower
-        lines = query.float(), key.float(), value.float()
     if by_row is None:
-        output, _ = sdpa_attention_forward(module, *lines, attention_mask, **options)
-    else:
-        output = by_row(module, *lines, **options)
-    return output.to(query.dtype), None
+        return _sdpa(module, query, key, value, mask=attention_mask, **options), None
+    return by_row(module, query, key, value, **options), None
+
+
+def _sdpa(module: nn.Module, *lines: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
+    dtype = lines[0].dtype
+    if lines[0].is_cpu:  # where half precision can be ten times slower
+        lines = tuple(map(widened, lines))
+    return sdpa_attention_forward(module, *lines, mask, **options)[0].to(dtype)
 
 
 def within_rows(batch: Batch, module: nn.Module, *lines: Tensor, **options: Any) -> Tensor:
@@ -43,24 +46,14 @@ def within_rows(batch: Batch, module: nn.Module, *lines: Tensor, **options: Any)
     Args:
         lines: The query, key and value, each (1, heads, slots, head size).
     """
-    if batch.ids.is_cpu:
-        return _row_by_row(batch, module, *lines, **options)
+    query, key, value = lines
+    plain = all(options.get(name) is None for name in ("position_bias", "softcap"))
+    if query.is_cpu and plain and max(batch.lengths) <= pieces.LONGEST_ROW:
+        scale = options.get("scaling") or query.shape[-1] ** -0.5
+        return pieces.in_pieces(batch, query, key, value, scale)
     # Filler lies after a row's end, where causality already hides it, so no mask is needed.
-    unpacked = (unpack(batch, line) for line in lines)
-    rows, _ = sdpa_attention_forward(module, *unpacked, None, **options)
+    rows = _sdpa(module, *(unpack(batch, line) for line in lines), **options)
     return rows.flatten(0, 1).index_select(0, batch.places)[None]
-
-
-def _row_by_row(batch: Batch, module: nn.Module, *lines: Tensor, **options: Any) -> Tensor:
-    """On a CPU a call for each row costs less than the filler of a rectangle."""
-    slots, lengths = batch.slots[batch.present], batch.present.sum(dim=1).tolist()
-    parts = (line.transpose(1, 2).index_select(1, slots).split(lengths, dim=1) for line in lines)
-    rows = [
-        sdpa_attention_forward(module, *(part.transpose(1, 2) for part in row), None, **options)[0]
-        for row in zip(*parts, strict=True)
-    ]
-    places = batch.present.flatten().cumsum(0)[batch.places] - 1
-    return torch.cat(rows, dim=1).index_select(1, places)
 
 
 def unpack(batch: Batch, line: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from llm_unlearn.data.batches import Batch, Layout, by_budget, collate, deal
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.errors import NumericalError
 from llm_unlearn.model.attention import within_rows
+from llm_unlearn.model.precision import widened
 from llm_unlearn.runtime import processes
 from llm_unlearn.runtime.progress import progress
 
@@ -66,7 +67,7 @@ class Prediction:
 
     @cached_property
     def logits(self) -> Tensor:
-        return _widened(self.output)
+        return widened(self.output)
 
     def row_sums(self, per_label: Tensor) -> Tensor:
         rows = len(self.batch.slots)
@@ -83,31 +84,32 @@ class Prediction:
         return -self.row_sums(self.logp) / self.tokens
 
 
-def _widened(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32))
-
-
 class LabelLogp(torch.autograd.Function):
     """log_softmax(logits) at the labels, with no float32 copy of the whole and no one-hot."""
 
     @staticmethod
     def forward(context: Any, logits: Tensor, labels: Tensor) -> Tensor:
         context.save_for_backward(logits, labels)
-        parts = _in_chunks(logits, labels)
-        return torch.cat([_widened(part).log_softmax(-1).gather(1, at) for part, at in parts])
+        logp = widened(logits.new_empty(labels.shape))
+        for part, at, out in _in_chunks(torch.log_softmax, logits, labels, logp):
+            torch.gather(part, 1, at, out=out)
+        return logp
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
         logits, labels = context.saved_tensors
         gradient = torch.empty_like(logits)
-        for part, at, by, out in _in_chunks(logits, labels, upstream, gradient):
-            out.copy_(_widened(part).softmax(-1).mul_(-by).scatter_add_(1, at, by))
+        for part, at, by, out in _in_chunks(torch.softmax, logits, labels, upstream, gradient):
+            out.copy_(part.mul_(-by).scatter_add_(1, at, by))
         return gradient, None
 
 
-def _in_chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    size = CHUNK[tensors[0].device.type]
-    return zip(*(tensor.split(size) for tensor in tensors), strict=True)
+def _in_chunks(softmax: Callable, logits: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """`softmax` of a few lines at a time. They reuse one buffer: new ones fragment the heap."""
+    size = CHUNK[logits.device.type]
+    before, after = widened(logits.new_empty(2, *logits[:size].shape))
+    for part, *rest in zip(*(tensor.split(size) for tensor in (logits, *others)), strict=True):
+        yield softmax(before[: len(part)].copy_(part), -1, out=after[: len(part)]), *rest
 
 
 def predict(model: Model, batch: Batch, layer: int | None = None) -> Prediction:
@@ -126,7 +128,7 @@ def predict(model: Model, batch: Batch, layer: int | None = None) -> Prediction:
     if layer is None:
         return Prediction(batch, logits, logp)
     hidden = output.hidden_states[layer + 1].flatten(0, 1)[batch.predictors]
-    return Prediction(batch, logits, logp, _widened(hidden))
+    return Prediction(batch, logits, logp, widened(hidden))
 
 
 def run_line(
@@ -155,12 +157,14 @@ def my_batches(
 
     Args:
         label: Shows a progress bar.
-        share: Whether rows may share a prefix, which adds up their gradients there.
+        share: Whether rows may share a prefix, which adds up their gradients there. If not, a
+            batch is half the size, to leave room for what is gathered from each row's.
     """
     layout = model.layout_for(examples, share)
     mine = deal(examples, layout, processes.index(), processes.count())
+    tokens = model.batch_tokens if share else model.batch_tokens // 2
     with progress(label, len(mine), "row") as bar:
-        for rows in by_budget(examples, mine, layout, model.batch_tokens, most_rows):
+        for rows in by_budget(examples, mine, layout, tokens, most_rows):
             yield rows, collate([examples[row] for row in rows], layout, model.device)
             bar.update(len(rows))
 

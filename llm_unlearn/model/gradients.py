@@ -16,7 +16,7 @@ from llm_unlearn.model.forward import Model, Prediction, my_batches, predict
 from llm_unlearn.model.shortcuts import PROBE
 
 # Gradients in hand at once, whatever the number of rows.
-BATCH_GRADIENT_BYTES = 2**29
+BATCH_GRADIENT_BYTES = {"cpu": 2**27, "cuda": 2**31}
 
 Observer = Callable[[Layer, Tensor, Tensor], None]
 
@@ -31,7 +31,8 @@ def observe(
 ) -> None:
     """Show `observer` each layer's (slots, in) input and (slots, out) gradient of `loss`.
 
-    They are shown during the backward pass, and no parameter's gradient is computed.
+    They are shown during the backward pass, in the model's precision, and no parameter's gradient
+    is computed.
     """
     roots = []
 
@@ -46,8 +47,8 @@ def observe(
                 f"{layer.name} does not see every token once, so its rows cannot be told apart. "
                 "Leave it out of lora.targets."
             )
-        dtype = layer.a.dtype
-        output.register_hook(lambda g: observer(layer, x.to(dtype), g.flatten(0, -2).to(dtype)))
+        held = [x]  # so that it is freed once it is shown
+        output.register_hook(lambda g: observer(layer, held.pop(), g.flatten(0, -2)))
 
     with ExitStack() as hooks:
         hooks.enter_context(model.network.get_input_embeddings().register_forward_hook(mark_root))
@@ -77,10 +78,15 @@ def input_owners(model: Model, adapter: Adapter) -> dict[str, str]:
 def row_gradients(
     model: Model, adapter: Adapter, examples: Sequence[Example], label: str = ""
 ) -> Iterator[tuple[list[int], Tensor]]:
-    """This process's rows, a few at a time, with the (rows, weights) gradient of each's NLL."""
-    most_rows = max(1, BATCH_GRADIENT_BYTES // adapter.weights.nbytes)
+    """This process's rows, a few at a time, with the (rows, weights) gradient of each's NLL.
+
+    Each few overwrite the ones before.
+    """
+    room = BATCH_GRADIENT_BYTES[model.device.type] // adapter.weights.nbytes
+    most_rows = max(1, min(room, len(examples)))
+    buffer = adapter.weights.new_empty(most_rows, len(adapter.weights))
     for rows, batch in my_batches(model, examples, label, share=False, most_rows=most_rows):
-        gradients = adapter.weights.new_zeros(len(rows), len(adapter.weights))
+        gradients = buffer[: len(rows)].zero_()
         observe(model, adapter, batch, lambda p: p.nll.sum(), partial(_add, gradients, batch))
         yield rows, gradients
 
@@ -91,6 +97,9 @@ def _add(gradients: Tensor, batch: Batch, layer: Layer, x: Tensor, g: Tensor) ->
     def by_row(signal: Tensor) -> Tensor:
         return signal.index_select(0, batch.slots.flatten()).unflatten(0, batch.slots.shape)
 
-    weight = layer.scale * batch.present[..., None]
-    gradients[:, layer.a_span] += ((by_row(g @ layer.b) * weight).mT @ by_row(x)).flatten(1)
-    gradients[:, layer.b_span] += (by_row(g).mT @ (by_row(x @ layer.a.T) * weight)).flatten(1)
+    narrow_g, narrow_x = (
+        by_row(narrow) * batch.present[..., None]
+        for narrow in (g @ layer.b.to(g), x @ layer.a.to(x).T)
+    )
+    gradients[:, layer.a_span].add_((narrow_g.mT @ by_row(x)).flatten(1), alpha=layer.scale)
+    gradients[:, layer.b_span].add_((by_row(g).mT @ narrow_x).flatten(1), alpha=layer.scale)

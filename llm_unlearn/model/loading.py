@@ -12,6 +12,7 @@ from transformers.utils.logging import disable_progress_bar
 from llm_unlearn.errors import InputError, some
 from llm_unlearn.model.forward import Model
 from llm_unlearn.model.imprint import matches_imprint
+from llm_unlearn.model.norms import fuse_norms
 from llm_unlearn.model.shortcuts import allow_packing, is_causal, recompute_activations
 from llm_unlearn.model.source import Source, explained, locate
 from llm_unlearn.runtime import processes
@@ -116,6 +117,7 @@ def _with_adapter(network: Any, adapter: str) -> Any:
 def prepare(network: Any, batch_tokens: int | None = None, recompute: bool | None = None) -> Model:
     """Make a network ready for `predict`. Settings left as None follow its size and device."""
     model = Model(network.eval(), batch_tokens or BATCH_TOKENS[network.device.type])
+    fuse_norms(network)
     allow_packing(model)
     if not (model.packs_up_to or is_causal(model)):
         raise InputError("The model looks at later tokens, as BERT does. Give a causal one.")

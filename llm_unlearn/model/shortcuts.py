@@ -13,6 +13,7 @@ from llm_unlearn.data.batches import Layout, collate
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.model import attention
 from llm_unlearn.model.forward import Model, predict
+from llm_unlearn.model.precision import InFloat32
 
 WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size")
 
@@ -38,22 +39,16 @@ def allow_packing(model: Model) -> None:
 
 @torch.no_grad()
 def _packed_equals_padded(model: Model) -> bool:
-    def logits(examples: list[Example], layout: Layout) -> torch.Tensor:
-        return predict(model, collate(examples, layout, model.device)).logits
-
-    padded = logits(PROBE, Layout.PADDED)
+    """In float32, since half precision's rounding can alter a tenth of the logits' norm."""
     try:
-        packed = logits(PROBE, Layout.SHARED)
-        # Half precision needs a loose tolerance, under which a leak between rows could hide.
-        # So also change the first row alone: the last must not move by a single bit.
-        changed = logits([Example((5, 6, 17, 18, 19, 20), 2), *PROBE[1:]], Layout.SHARED)
+        with InFloat32():
+            padded, packed = (
+                predict(model, collate(PROBE, layout, model.device)).logits
+                for layout in (Layout.PADDED, Layout.SHARED)
+            )
     except (TypeError, ValueError, RuntimeError, IndexError):
         return False
-    if packed.shape != padded.shape:
-        return False
-    tolerance = 1e-4 if model.network.dtype.itemsize >= 4 else 5e-2
-    close = (packed - padded).norm() <= tolerance * padded.norm()
-    return bool(close) and torch.equal(packed[-2:], changed[-2:])
+    return packed.shape == padded.shape and bool((packed - padded).norm() <= 1e-4 * padded.norm())
 
 
 @torch.no_grad()

@@ -9,7 +9,8 @@ from torch import Tensor
 from llm_unlearn.curvature.base import Curvature
 from llm_unlearn.curvature.kfac import KFAC, Block
 from llm_unlearn.curvature.lowrank import LowRank
-from llm_unlearn.curvature.spectrum import Sketch, Spectrum, probe
+from llm_unlearn.curvature.sketch import Sketch, probe, width
+from llm_unlearn.curvature.spectrum import Spectrum
 from llm_unlearn.data.batches import Batch, Layout
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.model.adapter import Adapter, Layer, Shape
@@ -34,10 +35,8 @@ def fit_kfac(
     factors, since gradient flows through them.
     """
     like, owners = adapter.weights, input_owners(model, adapter)
-    omega, ranks = (
-        cache(partial(probe, like=like)),
-        {"inputs": rank, "outputs": output_rank or rank},
-    )
+    omega = cache(partial(probe, like=like.new_empty(0, dtype=model.network.dtype)))
+    ranks = _ranks(rank, output_rank)
     sketches = {
         name: Sketch(size, omega(size, ranks[name.rpartition(".")[2]]), like)
         for name, size in _sizes(adapter, owners).items()
@@ -61,6 +60,11 @@ def fit_kfac(
             factors[name] = _finish(sketches.pop(name), counts[name.rpartition(".")[2]], name)
             bar.update()
     return factors
+
+
+def _ranks(rank: int, output_rank: int | None) -> dict[str, int]:
+    """G's eigenvalues fall off more slowly than X's, so leverage needs more of them."""
+    return {"inputs": rank, "outputs": output_rank or 2 * rank}
 
 
 def _sizes(adapter: Adapter, owners: dict[str, str]) -> dict[str, int]:
@@ -91,14 +95,19 @@ def bind_kfac(model: Model, adapter: Adapter, factors: Factors) -> KFAC:
 
 def kfac_numbers(shapes: Sequence[Shape], rank: int, output_rank: int | None = None) -> int:
     """An upper bound, as if no layers shared an input. Each size has one Ω."""
-    sizes = [pair for s in shapes for pair in ((s.inputs, rank), (s.outputs, output_rank or rank))]
-    return sum(size * min(size, most) for size, most in [*sizes, *set(sizes)])
+    ranks = _ranks(rank, output_rank).items()
+    sizes = [(getattr(shape, side), most) for shape in shapes for side, most in ranks]
+    return sum(_sketch_numbers(*pair) for pair in [*sizes, *set(sizes)])
+
+
+def _sketch_numbers(size: int, rank: int) -> int:
+    return size**2 if width(size, rank) == size else (size + rank) * rank
 
 
 def lowrank_numbers(shapes: Sequence[Shape], rank: int) -> int:
     """Ω, the sketch, and the basis in pieces and whole."""
     size = sum(shape.rank * (shape.inputs + shape.outputs) for shape in shapes)
-    return 4 * size * min(size, rank)
+    return 4 * _sketch_numbers(size, rank)
 
 
 def fit_lowrank(model: Model, adapter: Adapter, examples: Sequence[Example], rank: int) -> Factors:
@@ -114,8 +123,8 @@ def bind_lowrank(_model: Model, _adapter: Adapter, factors: Factors) -> LowRank:
 
 
 def _finish(sketch: Sketch, count: int, name: str) -> Spectrum:
-    processes.add_up(sketch.image)
-    processes.add_up(sketch.trace)
+    for part in sketch.sums:
+        processes.add_up(part)
     return sketch.spectrum(count, name)
 
 

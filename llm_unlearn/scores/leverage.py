@@ -29,10 +29,22 @@ def gradient_blocks(
     buffer = adapter.weights.new_empty(size, len(adapter.weights))
     for start in range(0, len(examples), size):
         span = slice(start, min(start + size, len(examples)))
-        block = buffer[: span.stop - start].zero_()
-        for rows, gradients in row_gradients(model, adapter, examples[span], "gradients"):
-            block[rows] = gradients
-        yield span, processes.add_up(block)
+        yield span, _filled(buffer[: span.stop - start], model, adapter, examples[span])
+
+
+def _filled(block: Tensor, model: Model, adapter: Adapter, examples: Sequence[Example]) -> Tensor:
+    block.zero_()
+    for rows, gradients in row_gradients(model, adapter, examples, "gradients"):
+        block[rows] = gradients
+    return processes.add_up(block)
+
+
+def _precondition(gradients: Tensor, curvature: Curvature, damping: float) -> Tensor:
+    """Overwrite each g with H⁻¹ g. Returns gᵀ H⁻¹ g."""
+    solved = curvature.solve(gradients, damping)
+    products = gradients.mul_(solved).sum(dim=1)
+    gradients.copy_(solved)
+    return products
 
 
 def influence_scores(
@@ -53,10 +65,7 @@ def influence_scores(
     squares, retain_norms = adapter.weights.new_zeros(2, len(retain))
     for span, block in gradient_blocks(model, adapter, forget):
         forget_norms[span] = block.norm(dim=1)
-        for part, own_part in zip(block.split(8), own[span].split(8), strict=True):
-            solved = curvature.solve(part, damping)
-            own_part.copy_((solved * part).sum(dim=1))
-            part.copy_(solved)
+        own[span] = torch.cat([_precondition(part, curvature, damping) for part in block.split(4)])
         for rows, gradients in row_gradients(model, adapter, retain, "leverage"):
             squares[rows] += (gradients @ block.T).square().sum(dim=1)
             retain_norms[rows] = gradients.norm(dim=1)

@@ -1,0 +1,96 @@
+"""Causal attention on a CPU, a few queries at a time.
+
+PyTorch's kernel can be ten times slower in half precision than in float32, and it would compute a
+shared prefix again for each row. Here the scores and their softmax are float32, and for long rows
+the other five products are in the model's precision, as in a GPU's kernels.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llm_unlearn.data.batches import Batch
+from llm_unlearn.model.precision import widened
+
+# The attention weights are kept for the backward pass. Up to here they take less room than the
+# other activations.
+LONGEST_ROW = 2048
+# In half precision a kernel is compiled for each shape, which shorter rows do not repay.
+HALF_FROM = 256
+QUERIES = 96
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a batch is cut.
+
+    Attributes:
+        pieces: The lines of some queries, and the keys that they read, which end with their own.
+        sharers: The heads that read one key. Each is a line of its own, so that no key is copied.
+        dtype: That of all products but the scores.
+    """
+
+    pieces: list[tuple[slice, slice]]
+    sharers: int
+    scale: float
+    dtype: torch.dtype
+
+
+def in_pieces(batch: Batch, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """From (1, heads, slots, head size) each to (1, slots, heads, head size)."""
+    sharers = query.shape[1] // key.shape[1]
+    wide = torch.promote_types(query.dtype, torch.float32)
+    dtype = wide if max(batch.lengths) < HALF_FROM else query.dtype
+    plan = Plan(_cut(batch, sharers), sharers, scale, dtype)
+    lines = query[0].unflatten(0, (-1, sharers)).transpose(1, 2).flatten(1, 2)
+    keys, values = (line[0].index_select(1, batch.row_after_row) for line in (key, value))
+    output = Attention.apply(lines, keys, values, plan)
+    return output.unflatten(1, (-1, sharers)).transpose(0, 1).flatten(1, 2)[None]
+
+
+def _cut(batch: Batch, sharers: int) -> list[tuple[slice, slice]]:
+    pieces, first = [], 0
+    for length, own in zip(batch.lengths, batch.own, strict=True):
+        for start in own[::QUERIES]:
+            stop = min(start + QUERIES, own.stop)
+            seen = slice(first, first + length - (own.stop - stop))
+            pieces.append((slice(start * sharers, stop * sharers), seen))
+        first += length
+    return pieces
+
+
+class Attention(torch.autograd.Function):
+    """softmax(scale · Q Kᵀ) V for each piece. Each tensor is (key heads, lines, head size)."""
+
+    @staticmethod
+    def forward(context: Any, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+        inputs, output, kept = (q, k, v), q.new_empty(*q.shape[:2], v.shape[2]), []
+        q, k, v = widened(q), widened(k) * plan.scale, v.to(plan.dtype)
+        later = q.new_full((QUERIES, QUERIES), -torch.inf).triu(1)
+        later = later.repeat_interleave(plan.sharers, dim=0)
+        for lines, seen in plan.pieces:
+            scores = q[:, lines] @ k[:, seen].mT
+            own = scores.shape[1] // plan.sharers
+            scores[..., -own:].add_(later[: own * plan.sharers, :own])
+            weights = scores.softmax(-1).to(plan.dtype)
+            output[:, lines] = weights @ v[:, seen]
+            if any(context.needs_input_grad):
+                kept.append(weights)
+        context.save_for_backward(*inputs, *kept)
+        context.plan = plan
+        return output
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        plan = context.plan
+        g, q, k, v, *kept = (part.to(plan.dtype) for part in (upstream, *context.saved_tensors))
+        dq, dk, dv = torch.empty_like(q), *(widened(torch.zeros_like(part)) for part in (k, v))
+        for (lines, seen), weights in zip(plan.pieces, kept, strict=True):
+            dw = g[:, lines] @ v[:, seen].mT
+            ds = torch.ops.aten._softmax_backward_data(dw, weights, -1, plan.dtype)
+            dq[:, lines] = ds @ k[:, seen]
+            dk[:, seen].add_(ds.mT @ q[:, lines], alpha=plan.scale)
+            dv[:, seen].add_(weights.mT @ g[:, lines])
+        return dq.mul_(plan.scale), dk, dv, None
