@@ -3,7 +3,8 @@
     python benchmarks/speed.py --adapter ADAPTER --data FILE [--only WORK]...
     python benchmarks/speed.py --random-1b
 
-Each peer gets the best of several batch sizes, and must give our numbers. Loading is not timed.
+Each peer gets the best of several batch sizes, and must give our numbers. The sides take turns,
+and each one's median counts. Loading is not timed.
 """
 
 import logging
@@ -15,6 +16,7 @@ from functools import cached_property, partial
 from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
+from statistics import median
 
 import click
 import pandas as pd
@@ -63,6 +65,7 @@ def require_same(work, ours, theirs, tolerance):
     gap = ((ours - theirs).norm() / theirs.norm()).item()
     if not gap <= tolerance:
         raise click.ClickException(f"{work}: the two sides differ by {gap:.2g} of the result.")
+    return gap
 
 
 @dataclass
@@ -71,6 +74,12 @@ class Bench:
     data: str
     scale: int
     dtype: str
+    repeats: int = 1
+
+    def race(self, *sides):
+        """Each side's median seconds and last result. A side returns its seconds and its result."""
+        rounds = [[side() for side in sides] for _ in range(self.repeats)]
+        return [(median(s for s, _ in own), own[-1][1]) for own in zip(*rounds, strict=True)]
 
     @cached_property
     def subject(self):
@@ -145,38 +154,44 @@ def training(method, bench):
     rows = bench.examples(40)
     forget, retain = rows[: BATCH * bench.scale], rows[BATCH * bench.scale :]
 
-    def ours():
+    def plan(start_nll=None):
         if method == "nll":
-            objective = finetuning(retain, 1, 2e-4, BATCH, 0)
-        else:
-            start = row_nll(model, forget) if method == "npo" else None
-            material = Material(Term("forget", forget, [], start_nll=start), retain)
-            objective = Unlearning.of(method, epochs=4).objective(material, 0)
-        train(model, adapter, objective)
-        return objective
+            return finetuning(retain, 1, 2e-4, BATCH, 0)
+        material = Material(Term("forget", forget, [], start_nll=start_nll), retain)
+        return Unlearning.of(method, epochs=4).objective(material, 0)
 
-    start = adapter.weights.clone()
-    with PeakMemory() as peak:
-        seconds, objective = timed(ours)
+    def ours():
+        torch.cuda.empty_cache()  # of the peers' memory
+        with adapter.restored(), PeakMemory() as peak:
+            train(model, adapter, plan(row_nll(model, forget) if method == "npo" else None))
+            return adapter.weights - start, peak.bytes / 1e9
+
+    def theirs(layout, size):
+        network, reference = bench.plain(), method == "npo" and bench.plain(merged=True)
+        seconds = trainer.train(network, reference, objective, method, layout, size)
+        end = torch.cat([p.detach().flatten() for p in network.parameters() if p.requires_grad])
+        return seconds, end - start
+
+    start, objective = adapter.weights.clone(), plan()
+    peers = [partial(theirs, *setting) for setting in bench.micro_batches]
+    (seconds, (change, gigabytes)), *others = bench.race(partial(timed, ours), *peers)
     steps = range(len(objective.rates))
     batches = [[t.examples[r] for t in objective.terms for r in t.batches[n]] for n in steps]
     line = {"ours": seconds, **bench.pace(model, batches, seconds, 2)}
-    line |= {"our GB": peak.bytes / 1e9} if torch.cuda.is_available() else {}
-    for layout, size in bench.micro_batches:
-        network, reference = bench.plain(), method == "npo" and bench.plain(merged=True)
-        theirs = trainer.train(network, reference, objective, method, layout, size)
-        end = torch.cat([p.detach().flatten() for p in network.parameters() if p.requires_grad])
-        require_same(method, adapter.weights - start, end - start, bench.tolerance)
-        yield line | {"peer": f"Trainer, {layout}, {size} rows", "theirs": theirs}
+    line |= {"our GB": gigabytes} if torch.cuda.is_available() else {}
+    for (layout, size), (took, expected) in zip(bench.micro_batches, others, strict=True):
+        gap = require_same(method, change, expected, bench.tolerance)
+        yield line | {"peer": f"Trainer, {layout}, {size} rows", "theirs": took, "gap": gap}
 
 
 def measuring(bench):
     model, network, rows = bench.subject.frozen(), bench.plain(merged=True), bench.examples(64)
     size = fastest(partial(padded.row_nll, network, rows[:16]), [16, 8, 4, 2])
-    seconds, ours = timed(row_nll, model, rows)
-    theirs, expected = timed(padded.row_nll, network, rows, size)
-    require_same("NLL", ours, expected, bench.tolerance / 10)
-    line = {"peer": f"padded, {size} rows", "ours": seconds, "theirs": theirs}
+    (seconds, ours), (theirs, expected) = bench.race(
+        partial(timed, row_nll, model, rows), partial(timed, padded.row_nll, network, rows, size)
+    )
+    gap = require_same("NLL", ours, expected, bench.tolerance / 10)
+    line = {"peer": f"padded, {size} rows", "ours": seconds, "theirs": theirs, "gap": gap}
     yield line | bench.pace(model, padded.chunks(rows, 16), seconds, 1)
 
 
@@ -188,14 +203,16 @@ def tofu_metrics(bench):
     size = fastest(partial(padded.row_nll, network, few), [12, 4, 2])
     together = fastest(lambda n: padded.recall(network, subject.encoder, few, n, 16), [12, 6])
     examiner = Examiner(subject.frozen(), subject.encoder, most)
-    seconds, log = timed(evaluate, examiner, sets, False)
     arguments = network, subject.encoder, sets, size, together * bench.scale, most
-    theirs, expected = timed(padded.tofu_metrics, *arguments)
+    (seconds, log), (theirs, expected) = bench.race(
+        partial(timed, evaluate, examiner, sets, False),
+        partial(timed, padded.tofu_metrics, *arguments),
+    )
     ours = torch.tensor([log[name]["agg_value"] for name in expected])
     # In half precision a near tie can fall the other way, and change all that is decoded after it.
     tolerance = 0.002 if subject.dtype == torch.float32 else 0.1
-    require_same("TOFU", ours, torch.tensor([*expected.values()]), tolerance)
-    yield {"peer": f"padded, {size} rows; generate", "ours": seconds, "theirs": theirs}
+    gap = require_same("TOFU", ours, torch.tensor([*expected.values()]), tolerance)
+    yield {"peer": f"padded, {size} rows; generate", "ours": seconds, "theirs": theirs, "gap": gap}
 
 
 def _leverage_side(bench, module):
@@ -217,17 +234,22 @@ def _leverage_side(bench, module):
         )
     with PeakMemory() as peak:
         seconds, scores = timed(work)
-    return seconds, peak.bytes / 1e9, scores.tolist()
+    return seconds, (peak.bytes / 1e9, scores.tolist())
 
 
 def leverage(bench):
     """Each side in a process of its own, for its peak memory."""
     _ = bench.micro_batches
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        ours, *others = pool.map(partial(_leverage_side, bench), [None, *INFLUENCE_PEERS.values()])
-    for name, theirs in zip(INFLUENCE_PEERS, others, strict=True):
-        line = {"peer": name, "ours": ours[0], "theirs": theirs[0], "our GB": ours[1]}
-        yield line | {"their GB": theirs[1], "Spearman": spearmanr(ours[2], theirs[2]).statistic}
+
+        def apart(module):
+            return pool.submit(_leverage_side, bench, module).result()
+
+        sides = [partial(apart, module) for module in [None, *INFLUENCE_PEERS.values()]]
+        (ours, (our_memory, scores)), *others = bench.race(*sides)
+    for name, (theirs, (memory, dense)) in zip(INFLUENCE_PEERS, others, strict=True):
+        line = {"peer": name, "ours": ours, "theirs": theirs, "our GB": our_memory}
+        yield line | {"their GB": memory, "Spearman": spearmanr(scores, dense).statistic}
 
 
 WORK = {
@@ -246,8 +268,9 @@ WORK = {
 @click.option("--random-1b", is_flag=True, help="Random weights of Llama-3.2-1B's shape.")
 @click.option("--scale", default=1, help="Multiplies the number of rows.")
 @click.option("--dtype", default="auto", type=click.Choice(["auto", "float32", "bfloat16"]))
+@click.option("--repeats", default=3)
 @click.option("--only", multiple=True, type=click.Choice(list(WORK)))
-def main(model, adapter, data, random_1b, scale, dtype, only):
+def main(model, adapter, data, random_1b, scale, dtype, repeats, only):
     keep_freed_memory()
     lines = []
     with tempfile.TemporaryDirectory() as folder:
@@ -255,7 +278,7 @@ def main(model, adapter, data, random_1b, scale, dtype, only):
         if not adapter:  # a fresh one has no curvature at its A matrices
             adapter = Path(folder) / "adapter"
             finetune(model, data, out=adapter, overrides=["finetune.epochs=1"])
-        bench = Bench(Source(str(model), str(adapter)), str(data), scale, dtype)
+        bench = Bench(Source(str(model), str(adapter)), str(data), scale, dtype, repeats)
         for name in only or WORK:
             for line in WORK[name](bench):
                 lines.append({"work": name, "ratio": line["theirs"] / line["ours"], **line})

@@ -85,4 +85,4 @@ def tofu_metrics(network, encoder, sets, batch_size, generation_size, most):
 
 
 def _extracted(right):
-    return right.flip(0).cumprod(0).double().mean()
+    return right.flip(0).cumprod(0).mean()
