@@ -198,7 +198,7 @@ def test_the_llama_recipes_run_on_a_tiny_llama(world, tmp_path, name, splits):
         shutil.copy(rows, source / f"{split}.json")
     overrides = {"model.name": world.model, "data.source": source, "seeds": [0]}
     overrides |= {"finetune.epochs": 1, "unlearn.epochs": 2, "lora.rank": 2}
-    overrides |= {"audit.enabled": False, "audit.holdout": tiny.QUICKSTART / "holdout.json"}
+    overrides |= {"audit.enabled": False}
     if name == "tofu-published":
         retrained = tiny.save(tmp_path / "retrained", seed=1)
         overrides |= {"model.tokenizer": world.model, "retrain.model": retrained}

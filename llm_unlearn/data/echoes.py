@@ -1,12 +1,13 @@
 """Retain rows that repeat a forget row or a part of one, or nearly, and so would teach it back."""
 
+import unicodedata
 from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 from scipy import sparse
 
-from llm_unlearn.data.rows import Row, words
+from llm_unlearn.data.rows import WORD, Row
 
 ALIKE = 0.7  # the weighted share of the shorter row's word pairs that the other holds
 SHORTEST = 6  # a retain row counts as having at least this many
@@ -49,4 +50,5 @@ def echoes(forget: Sequence[Row], retain: Sequence[Row]) -> list[tuple[str, str]
 
 
 def _pairs(*texts: str) -> Pairs:
-    return set(pairwise(words(" ".join(texts))))
+    plain = unicodedata.normalize("NFKC", " ".join(texts)).casefold()
+    return set(pairwise(WORD.findall(plain)))

@@ -77,10 +77,6 @@ def folded(text: str) -> str:
     return "".join(c for c in letters if not (c.isspace() or unicodedata.category(c) == "Cf"))
 
 
-def words(text: str) -> list[str]:
-    return WORD.findall(unicodedata.normalize("NFKC", text).casefold())
-
-
 def rows_digest(rows: Iterable[Row]) -> str:
     return digest([(row.id, *row.text) for row in rows])
 

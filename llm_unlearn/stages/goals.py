@@ -24,14 +24,17 @@ LEAST_GAP = 0.2  # nats; a judge that is nearer to the model than this knows the
 
 
 class Goals:
-    def __init__(self, job: Job, subject: Subject) -> None:
+    """With `to_be_adapted`, the subject stands for an adapter that is yet to be trained on it."""
+
+    def __init__(self, job: Job, subject: Subject, to_be_adapted: bool = False) -> None:
         self.job, self.subject, self.settings = job, subject, job.recipe.unlearn
-        self.judge = ""
+        self.judge, self.to_be_adapted = "", to_be_adapted
 
     @cached_property
     def holdout(self) -> list[Row]:
         """The audit's serve only where nothing else does, since it would then judge by them."""
-        name = self.settings.holdout or (not self.teacher and self.job.recipe.audit.holdout)
+        judged = self.teacher or self.to_be_adapted
+        name = self.settings.holdout or (not judged and self.job.recipe.audit.holdout)
         return self.job.holdout(name) if name else []
 
     @cached_property

@@ -89,7 +89,7 @@ class Job:
 
     @cached_property
     def request(self) -> Request:
-        return requested(self.recipe.data, self.rows, self.ledger)
+        return requested(self.recipe.data, self.rows, self.ledger, self.columns.name("id"))
 
     @cached_property
     def echoes(self) -> list[tuple[str, str]]:

@@ -187,8 +187,6 @@ def check_inputs(job: Job, stages: Sequence[str]) -> dict[str, object]:
     if given := given_retrained(job):
         subjects["retrained"] = Subject(job.recipe, given)
         subjects["model"].require_comparable(subjects["retrained"], request.forget + request.retain)
-    for rows in request.splits.values():
-        subjects["model"].examples(rows)
     if job.recipe.audit.enabled:
         if "audit" in stages and not _audited(job.recipe, job.recipe.trials):
             raise InputError(
@@ -199,7 +197,7 @@ def check_inputs(job: Job, stages: Sequence[str]) -> dict[str, object]:
     if "rank" in stages:
         require_room(subjects["model"], job.recipe.curvature)
     named_rows(job)
-    planner = Planner(job, subjects["model"], "unlearn")
+    planner = Planner(job, subjects["model"], "unlearn", job.recipe.finetune.enabled)
     for plan in map(job.unlearning, job.recipe.run_methods):
         planner.check(plan, with_room="unlearn" in stages)
     return {

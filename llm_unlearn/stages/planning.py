@@ -28,9 +28,9 @@ from llm_unlearn.training.unlearning import Material, Unlearning
 class Planner:
     """One model and request. What several methods need is computed once, and only if needed."""
 
-    def __init__(self, job: Job, subject: Subject, stage: str) -> None:
+    def __init__(self, job: Job, subject: Subject, stage: str, to_be_adapted: bool = False) -> None:
         self.job, self.subject, self.stage = job, subject, stage
-        self.request, self.goals = job.request, Goals(job, subject)
+        self.request, self.goals = job.request, Goals(job, subject, to_be_adapted)
 
     @cached_property
     def forget(self) -> list[Example]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from llm_unlearn.data.ledger import Ledger
 from llm_unlearn.data.request import Request, ids_in, with_ids, with_values
-from llm_unlearn.data.rows import Row, plain_name
+from llm_unlearn.data.rows import Row
 from llm_unlearn.data.splits import complement
 from llm_unlearn.errors import InputError
 from llm_unlearn.recipe.settings import DataSettings
@@ -14,9 +14,12 @@ from llm_unlearn.runtime.progress import log
 Read = Callable[[str], list[Row]]
 
 
-def requested(data: DataSettings, read: Read, ledger: Ledger) -> Request:
+def requested(data: DataSettings, read: Read, ledger: Ledger, id_column: str) -> Request:
     """Rows that the model has been made to forget before never count as rows to keep."""
-    forget, retain = _from_table(data, read, data.table) if data.table else _from_files(data, read)
+    if data.table:
+        forget, retain = _from_table(data, read, data.table, id_column)
+    else:
+        forget, retain = _from_files(data, read)
     listed = read(data.earlier) if data.earlier else []
     ledger = ledger.plus(listed)
     if found := [row for row in retain if row in ledger]:
@@ -42,7 +45,9 @@ def _from_files(data: DataSettings, read: Read) -> tuple[list[Row], list[Row]]:
     return read(data.forget), read(retain)
 
 
-def _from_table(data: DataSettings, read: Read, table: str) -> tuple[list[Row], list[Row]]:
+def _from_table(
+    data: DataSettings, read: Read, table: str, id_column: str
+) -> tuple[list[Row], list[Row]]:
     if data.forget or data.retain or bool(data.forget_ids) == bool(data.forget_where):
         raise InputError(
             "With one table, give either --forget-ids or --forget-where, and neither --forget "
@@ -50,7 +55,7 @@ def _from_table(data: DataSettings, read: Read, table: str) -> tuple[list[Row], 
         )
     rows, ids = read(table), data.forget_ids
     if isinstance(ids, str):
-        chosen = with_ids(rows, ids_in(Path(ids), plain_name(data.columns.id or "id")))
+        chosen = with_ids(rows, ids_in(Path(ids), id_column))
     else:
         chosen = with_ids(rows, ids) if ids else with_values(rows, data.forget_where)
     return [r for r in rows if r.id in chosen], [r for r in rows if r.id not in chosen]

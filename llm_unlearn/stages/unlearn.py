@@ -70,7 +70,7 @@ def _train(
 ) -> Outcome:
     job, subject, cut = planner.job, planner.subject, len(planner.forget)
     watched = planner.forget + subject.examples(sample(job.request.retain, WATCHED_ROWS))
-    estimates = _wants_stability(job, plan) and _has_room(planner)
+    estimates = _wants_stability(job, plan) and _allows_curvature(planner)
     model, adapter = planner.loaded_for(plan)
     before = row_nll(model, watched, "before")
     stable = _stable_weight(planner, plan) if estimates else None
@@ -95,7 +95,7 @@ def _wants_stability(job: Job, plan: Unlearning) -> bool:
     return plan.method == "graddiff" and plan.trains_on_retain and job.recipe.unlearn.stability
 
 
-def _has_room(planner: Planner) -> bool:
+def _allows_curvature(planner: Planner) -> bool:
     try:
         require_room(planner.subject, planner.job.recipe.curvature)
     except InputError as error:
