@@ -209,3 +209,15 @@ def test_bfloat16_vectors_keep_the_small_eigenvalues_beside_a_huge_one(rank):
     found = sketch.spectrum(1, "test").values[-33:].double()
     torch.testing.assert_close(found, expected, rtol=0.02, atol=0)
     assert torch.backends.mkldnn.matmul.fp32_precision == "none"
+
+
+def test_leverage_in_bfloat16_stays_near_that_in_float32():
+    half, adapter = tiny.adapted(dtype=torch.bfloat16)
+    plain = tiny.plain_copy(half).float()
+    curvature = fitted("kfac", half, adapter)
+    gradients = torch.stack([tiny.plain_gradient(plain, row) for row in FORGET + RETAIN])
+    pairs = gradients @ curvature.solve(gradients[:4], 0.1).T
+    scores = influence_scores(half, adapter, curvature, 0.1, FORGET, RETAIN)
+    expected = torch.cat([pairs[:4].diagonal(), pairs[4:].norm(dim=1)])
+    torch.testing.assert_close(scores["leverage"], expected, rtol=0.15, atol=0)
+    torch.testing.assert_close(scores["grad_norm"], gradients.norm(dim=1), rtol=0.1, atol=0)

@@ -100,7 +100,8 @@ def deal(examples: Sequence[Example], layout: Layout, part: int, parts: int) -> 
     if layout is Layout.SHARED:
         order = sorted(range(len(examples)), key=lambda row: examples[row].ids)
     else:
-        order = sorted(range(len(examples)), key=lambda row: len(examples[row].ids))
+        # The longest first, so that later batches fit in the memory that earlier ones freed.
+        order = sorted(range(len(examples)), key=lambda row: -len(examples[row].ids))
     lengths = np.array([len(examples[row].ids) for row in order], dtype=np.int64)
     middles = lengths.cumsum() - lengths / 2
     owners = (middles * parts / max(lengths.sum(), 1)).astype(int)

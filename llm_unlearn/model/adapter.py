@@ -111,6 +111,12 @@ class Adapter:
             mask[layer.a_span] = True
         return mask
 
+    def freeze(self, dtype: torch.dtype) -> None:
+        """Round the present weights to the model's precision once, and not in every pass."""
+        for layer in self.layers:
+            a, b, module = layer.a.to(dtype), layer.b.to(dtype), layer.module
+            module.forward = partial(_lora_forward, module.base_layer, a, b, layer.scale)
+
     def turn_fresh_layers(self, seed: int) -> None:
         """Where B = 0, make A zero and B random: the same function, but now A has a gradient."""
         generator = torch.Generator().manual_seed(seed)

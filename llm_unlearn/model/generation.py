@@ -22,7 +22,7 @@ CACHE_FACTOR = 12
 Tokens = Sequence[int]
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def generate(
     model: Model, prompts: Sequence[Tokens], stops: Tokens, most: Sequence[int], label: str = ""
 ) -> list[list[int]]:

@@ -18,4 +18,4 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
-        mallopt(M_MMAP_THRESHOLD, 2**28)
+        mallopt(M_MMAP_THRESHOLD, 2**26)  # larger blocks would fragment the heap

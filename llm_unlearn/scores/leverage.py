@@ -10,6 +10,7 @@ from llm_unlearn.data.tokens import Example
 from llm_unlearn.model.adapter import Adapter
 from llm_unlearn.model.forward import Model
 from llm_unlearn.model.gradients import row_gradients
+from llm_unlearn.model.precision import widened
 from llm_unlearn.runtime import processes
 from llm_unlearn.runtime.memory import free_bytes
 
@@ -18,15 +19,16 @@ BLOCK_BYTES = {"cpu": 2**30, "cuda": 2**33}
 
 
 def gradient_blocks(
-    model: Model, adapter: Adapter, examples: Sequence[Example]
+    model: Model, adapter: Adapter, examples: Sequence[Example], dtype: torch.dtype | None = None
 ) -> Iterator[tuple[slice, Tensor]]:
     """The (rows, weights) gradients of all `examples` on every process, a block at a time.
 
     Each block overwrites the one before.
     """
     room = min(BLOCK_BYTES[model.device.type], free_bytes() // 4)
-    size = max(1, min(len(examples), room // adapter.weights.nbytes))
-    buffer = adapter.weights.new_empty(size, len(adapter.weights))
+    width, dtype = len(adapter.weights), dtype or adapter.weights.dtype
+    size = max(1, min(len(examples), room // (width * dtype.itemsize)))
+    buffer = adapter.weights.new_empty(size, width, dtype=dtype)
     for start in range(0, len(examples), size):
         span = slice(start, min(start + size, len(examples)))
         yield span, _filled(buffer[: span.stop - start], model, adapter, examples[span])
@@ -35,16 +37,17 @@ def gradient_blocks(
 def _filled(block: Tensor, model: Model, adapter: Adapter, examples: Sequence[Example]) -> Tensor:
     block.zero_()
     for rows, gradients in row_gradients(model, adapter, examples, "gradients"):
-        block[rows] = gradients
+        block[rows] = gradients.to(block)
     return processes.add_up(block)
 
 
 def _precondition(gradients: Tensor, curvature: Curvature, damping: float) -> Tensor:
-    """Overwrite each g with H⁻¹ g. Returns gᵀ H⁻¹ g."""
-    solved = curvature.solve(gradients, damping)
-    products = gradients.mul_(solved).sum(dim=1)
+    """Overwrite each g with H⁻¹ g. Returns (2, rows): gᵀ H⁻¹ g and the norm of g."""
+    wide = widened(gradients)
+    solved, norms = curvature.solve(wide, damping), wide.norm(dim=1)
+    products = wide.mul_(solved).sum(dim=1)
     gradients.copy_(solved)
-    return products
+    return torch.stack([products, norms])
 
 
 def influence_scores(
@@ -63,11 +66,12 @@ def influence_scores(
     """
     own, forget_norms = adapter.weights.new_zeros(2, len(forget))
     squares, retain_norms = adapter.weights.new_zeros(2, len(retain))
-    for span, block in gradient_blocks(model, adapter, forget):
-        forget_norms[span] = block.norm(dim=1)
-        own[span] = torch.cat([_precondition(part, curvature, damping) for part in block.split(4)])
+    # Gradients are no more exact than the model, so in half precision a block holds twice as many.
+    for span, block in gradient_blocks(model, adapter, forget, model.network.dtype):
+        parts = [_precondition(part, curvature, damping) for part in block.split(2)]
+        own[span], forget_norms[span] = torch.cat(parts, dim=1)
         for rows, gradients in row_gradients(model, adapter, retain, "leverage"):
-            squares[rows] += (gradients @ block.T).square().sum(dim=1)
+            squares[rows] += widened(block @ gradients.to(block).T).square().sum(dim=0)
             retain_norms[rows] = gradients.norm(dim=1)
     return {
         "leverage": torch.cat([own, processes.add_up(squares).sqrt()]),

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from llm_unlearn.data.rows import Row
-from llm_unlearn.data.tokens import Encoder, Example
+from llm_unlearn.data.tokens import Encoder, Example, Text
 from llm_unlearn.errors import InputError, some
 from llm_unlearn.model import loading
 from llm_unlearn.model.adapter import Adapter, adapts_embeddings, add_lora
@@ -24,6 +24,7 @@ class Subject:
 
     def __init__(self, recipe: Recipe, source: Source) -> None:
         self.recipe, self.source = recipe, source
+        self._encoded: dict[Text, Example] = {}
         # Rounding a model that was merged here would take back part of the unlearning.
         made_by = {read_manifest(folder).get("stage") for folder in source.base_folders}
         exact = made_by & {"unlearn", "export"} and recipe.model.dtype == "auto"
@@ -52,7 +53,9 @@ class Subject:
         return loading.load_config(self.source).get_text_config()
 
     def examples(self, rows: Sequence[Row]) -> list[Example]:
-        examples = self.encoder.encode([row.text for row in rows])
+        new = [row.text for row in rows if row.text not in self._encoded]
+        self._encoded.update(zip(new, self.encoder.encode(new), strict=True))
+        examples = [self._encoded[row.text] for row in rows]
         config = self.config
         limit, fix = self.recipe.data.max_length, "Shorten them, or raise data.max_length."
         if (context := context_of(config) or limit) < limit:
@@ -89,7 +92,8 @@ class Subject:
             return self._prepared(network)
         if self.dtype.itemsize >= 4 and not adapts_embeddings(network):
             return self._prepared(network.merge_and_unload())
-        return self._in_training(network)[0]
+        Adapter(network).freeze(self.dtype)
+        return self._prepared(network)
 
     def trainable(self, seed: int) -> tuple[Model, Adapter]:
         return self._in_training(self.with_adapter(self.network(), seed))
