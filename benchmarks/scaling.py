@@ -1,8 +1,8 @@
 """How time and memory grow with the rows, through each interface, start-up included.
 
-    python benchmarks/scaling.py [--model MODEL] [--command rank] --rows 4000 --rows 40000
+    python benchmarks/scaling.py [--model MODEL] [--command rank] [--rows N]... [KEY=VALUE]...
 
-The rows are random words. Without --model, the model is a tiny random Llama.
+The rows are the first of --data, or else random words. The default model is a tiny random Llama.
 """
 
 import json
@@ -35,12 +35,12 @@ def write_rows(path, count, words, seed):
     return str(path)
 
 
-def cost(interface, command, options):
+def cost(interface, command, options, overrides):
     """Seconds, and the largest process's peak memory."""
     flags = [word for name, value in options.items() for word in (f"--{name}", value)]
-    words, environment = ["-m", "llm_unlearn", command, *flags], dict(os.environ)
+    words, environment = ["-m", "llm_unlearn", command, *flags, *overrides], dict(os.environ)
     if interface == "python":
-        words = ["-c", FUNCTION, command, json.dumps(options)]
+        words = ["-c", FUNCTION, command, json.dumps(options | {"overrides": overrides})]
     if interface == "two processes":
         words = [*LAUNCH.split(), "--num_machines", "1", *words]
         environment |= {"ACCELERATE_USE_CPU": "1", "OMP_NUM_THREADS": "1"}
@@ -56,9 +56,11 @@ def cost(interface, command, options):
 @click.option("--model")
 @click.option("--command", default="rank", type=click.Choice(["rank", "measure", "finetune"]))
 @click.option("--rows", multiple=True, default=[4000, 40000])
+@click.option("--data", type=click.Path(exists=True, path_type=Path), help="JSON Lines.")
 @click.option("--words", default=16, help="In an answer.")
 @click.option("--interface", "interfaces", multiple=True, type=click.Choice(INTERFACES))
-def main(model, command, rows, words, interfaces):
+@click.argument("overrides", nargs=-1)
+def main(model, command, rows, data, words, interfaces, overrides):
     lines = []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -67,10 +69,12 @@ def main(model, command, rows, words, interfaces):
             options["forget"] = write_rows(folder / "forget.jsonl", 16, words, seed=1)
         for count in rows:
             table = write_rows(folder / "rows.jsonl", count, words, seed=0)
+            if data:
+                Path(table).write_text("\n".join(data.read_text().splitlines()[:count]))
             options["retain" if command == "rank" else "data"] = table
             for interface in interfaces or INTERFACES:
                 out = {"out": str(folder / str(len(lines)) / "out.csv")}
-                found = cost(interface, command, options | out)
+                found = cost(interface, command, options | out, overrides)
                 lines.append({"rows": count, "interface": interface, **found})
     click.echo(pd.DataFrame(lines).to_markdown(index=False, floatfmt=".3g"))
 

@@ -221,3 +221,12 @@ def test_leverage_in_bfloat16_stays_near_that_in_float32():
     expected = torch.cat([pairs[:4].diagonal(), pairs[4:].norm(dim=1)])
     torch.testing.assert_close(scores["leverage"], expected, rtol=0.15, atol=0)
     torch.testing.assert_close(scores["grad_norm"], gradients.norm(dim=1), rtol=0.1, atol=0)
+
+
+def test_a_sketch_survives_the_rounding_of_thousands_of_equal_batches():
+    vectors = torch.randn(16, 96, generator=torch.Generator().manual_seed(0))
+    sketch = Sketch(96, probe(96, 32, vectors), vectors)
+    for _ in range(3000):
+        sketch.add(vectors)
+    found = sketch.spectrum(3000, "test").times(torch.eye(96))
+    assert (found - vectors.T @ vectors).norm() < 0.01 * found.norm()

@@ -5,11 +5,13 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
 
 from llm_unlearn.data.batches import Layout, by_budget, collate, deal
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.errors import NumericalError
 from llm_unlearn.model import pieces
+from llm_unlearn.model.adapter import Adapter
 from llm_unlearn.model.forward import my_batches, predict, row_nll
 from llm_unlearn.model.gradients import row_gradients
 from llm_unlearn.model.loading import choose_dtype, prepare
@@ -134,3 +136,15 @@ def test_norms_are_fused_where_that_changes_no_gradient(kind, fused):
     assert ("forward" in vars(network.model.norm)) == fused
     found = tiny.plain_gradient(model.network, row)
     torch.testing.assert_close(found, tiny.plain_gradient(plain, row), atol=1e-4, rtol=1e-3)
+
+
+def test_a_trained_norm_stays_float32_in_a_bfloat16_model():
+    config = LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["input_layernorm"])
+    network = get_peft_model(tiny.network().bfloat16(), config)
+    adapter, model, rows = Adapter(network), prepare(network), tiny.examples(3)
+    expected = torch.stack([-tiny.plain_logp(tiny.network(), row).mean() for row in rows])
+    torch.testing.assert_close(row_nll(model, rows), expected, atol=0.05, rtol=0)
+    predict(model, collate(rows, Layout.SHARED, CPU)).nll.sum().backward()
+    norms = [p for name, p in network.named_parameters() if "norm" in name and p.requires_grad]
+    assert adapter.weights.dtype == torch.float32
+    assert [bool(norm.grad.any()) for norm in norms] == [True, True]

@@ -66,11 +66,10 @@ class Sketch:
             whole = Spectrum.of(self.image / count)
             return replace(whole, basis=self.image.copy_(whole.basis))
         # M ≈ Y (ZᵀZ)⁻¹ Yᵀ = R Rᵀ for Y = XᵀZ, and R's left singular vectors are the basis.
-        limits, core = torch.finfo(self.image.dtype), self.core.double()
+        limits = torch.finfo(self.image.dtype)
         noise = 10 * limits.eps
-        ridge = (noise * core.norm() + limits.tiny) * torch.eye(len(core)).to(core)
-        root = torch.linalg.cholesky(core + ridge, upper=True)
-        basis, gram = self.image, torch.zeros_like(core)
+        root = _root(self.core.double(), noise * self.core.double().norm() + limits.tiny)
+        basis, gram = self.image, torch.zeros_like(root)
         for part in basis.split(CHUNK):
             r = torch.linalg.solve_triangular(root, part.double(), upper=True, left=False)
             gram.addmm_(r.T, r)
@@ -86,6 +85,13 @@ class Sketch:
         return Spectrum(basis, (values / count).to(basis), (rest / count).to(basis))
 
 
+def _root(matrix: Tensor, ridge: Tensor) -> Tensor:
+    """U with UᵀU = matrix + ridge. Rounding in long sums may call for a larger ridge."""
+    shifted = matrix + ridge * torch.eye(len(matrix)).to(matrix)
+    root, failed = torch.linalg.cholesky_ex(shifted, upper=True)
+    return _root(matrix, 10 * ridge) if failed else root
+
+
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """total += leftᵀ right. Bfloat16 is multiplied as it is, and summed in `total`'s precision."""
     if left.dtype == total.dtype:
@@ -93,7 +99,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     elif total.is_cuda:
         total += torch.mm(left.T, right, out_dtype=total.dtype)
     else:
-        setting = torch.backends.mkldnn.matmul
+        setting = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
         before, setting.fp32_precision = setting.fp32_precision, "bf16"
         try:
             total.addmm_(left.to(total).T, right.to(total))

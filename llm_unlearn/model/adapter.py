@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from llm_unlearn.errors import InputError, some
+from llm_unlearn.model.precision import widened
 from llm_unlearn.model.source import explained
 
 
@@ -87,7 +88,7 @@ class Adapter:
     def __init__(self, network: Any) -> None:
         self._parameters = {n: p for n, p in network.named_parameters() if p.requires_grad}
         flat = torch.cat([p.detach().flatten() for p in self._parameters.values()])
-        self.weights = flat.to(torch.promote_types(flat.dtype, torch.float32))
+        self.weights = widened(flat)
         self.gradient = torch.zeros_like(self.weights)
         spans, at = {}, 0
         for parameter in self._parameters.values():

@@ -36,7 +36,7 @@ def attend(
 def _sdpa(module: nn.Module, *lines: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
     dtype = lines[0].dtype
     if lines[0].is_cpu:  # where half precision can be ten times slower
-        lines = tuple(map(widened, lines))
+        lines, mask = tuple(map(widened, lines)), None if mask is None else widened(mask)
     return sdpa_attention_forward(module, *lines, mask, **options)[0].to(dtype)
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from llm_unlearn.model.precision import widened
 
 
 @torch.no_grad()
-def fuse_norms(network: nn.Module) -> None:
+def fuse_norms(network: Any) -> None:
     """Replace each norm that a trial shows to be weight · x / rms(x). Gemma's is not."""
     generator = torch.Generator().manual_seed(0)
     for module in filter(_may_be_plain, network.modules()):
@@ -33,9 +33,10 @@ def _may_be_plain(module: Any) -> bool:
 
 
 def _norm(module: Any, x: Tensor) -> Tensor:
+    weight = module.weight.to(x.dtype)  # it is float32 if it is trained
     if x.is_cpu:  # where PyTorch has no fused kernel
-        return Norm.apply(x, module.weight, module.variance_epsilon)
-    return F.rms_norm(x, module.weight.shape, module.weight, module.variance_epsilon)
+        return Norm.apply(x, weight, module.variance_epsilon)
+    return F.rms_norm(x, weight.shape, weight, module.variance_epsilon)
 
 
 class Norm(torch.autograd.Function):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from llm_unlearn.data.batches import Batch
-from llm_unlearn.model.precision import widened
+from llm_unlearn.model.precision import wide, widened
 
 # The attention weights are kept for the backward pass. Up to here they take less room than the
 # other activations.
@@ -41,8 +41,7 @@ class Plan:
 def in_pieces(batch: Batch, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """From (1, heads, slots, head size) each to (1, slots, heads, head size)."""
     sharers = query.shape[1] // key.shape[1]
-    wide = torch.promote_types(query.dtype, torch.float32)
-    dtype = wide if max(batch.lengths) < HALF_FROM else query.dtype
+    dtype = wide(query.dtype) if max(batch.lengths) < HALF_FROM else query.dtype
     plan = Plan(_cut(batch, sharers), sharers, scale, dtype)
     lines = query[0].unflatten(0, (-1, sharers)).transpose(1, 2).flatten(1, 2)
     keys, values = (line[0].index_select(1, batch.row_after_row) for line in (key, value))

@@ -7,12 +7,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-HALF = (torch.bfloat16, torch.float16)
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """Float32 in place of half precision."""
+    return torch.float32 if dtype in (torch.bfloat16, torch.float16) else dtype
 
 
 def widened(values: Tensor) -> Tensor:
-    """In at least float32."""
-    return values.float() if values.dtype in HALF else values
+    return values.to(wide(values.dtype))
 
 
 class InFloat32(TorchFunctionMode):
@@ -24,7 +26,7 @@ class InFloat32(TorchFunctionMode):
         def widen(value: Any) -> Any:
             if isinstance(value, Tensor):
                 return widened(value)
-            return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
+            return wide(value) if isinstance(value, torch.dtype) else value
 
         if function.__name__ != "__get__":  # such as a weight's shape
             args, kwargs = tree_map(widen, (args, kwargs))

@@ -46,9 +46,14 @@ def _packed_equals_padded(model: Model) -> bool:
                 predict(model, collate(PROBE, layout, model.device)).logits
                 for layout in (Layout.PADDED, Layout.SHARED)
             )
+    except torch.OutOfMemoryError:
+        raise
     except (TypeError, ValueError, RuntimeError, IndexError):
         return False
-    return packed.shape == padded.shape and bool((packed - padded).norm() <= 1e-4 * padded.norm())
+    if packed.shape != padded.shape:
+        return False
+    rounds = padded.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return bool((packed - padded).norm() <= (5e-2 if rounds else 1e-4) * padded.norm())
 
 
 @torch.no_grad()

@@ -235,7 +235,7 @@ class CurvatureSettings(Section):
     damping: PositiveFloat = 0.1
     """For `leverage`, as a multiple of each block's mean eigenvalue."""
     rank: PositiveInt | None = None
-    """Eigenpairs kept a factor: 256 for `kfac`, 1,536 for `inputs`, 32 for `lowrank`."""
+    """Eigenpairs kept: 256 for `kfac` (twice that of G), 1,536 for `inputs`, 32 for `lowrank`."""
     rows: PositiveInt = 64
     """Retain rows to estimate it from."""
     dir: Place = None

@@ -19,6 +19,8 @@ from llm_unlearn.model.gradients import input_owners, observe, row_gradients
 from llm_unlearn.runtime import processes
 from llm_unlearn.runtime.progress import progress
 
+REVISION = 1  # raise it when the same rows and rank would give other factors
+
 Factors = dict[str, Spectrum]
 
 

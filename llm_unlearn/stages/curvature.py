@@ -17,7 +17,7 @@ from llm_unlearn.recipe.settings import CurvatureSettings
 from llm_unlearn.runtime import processes
 from llm_unlearn.runtime.files import digest
 from llm_unlearn.runtime.memory import free_bytes
-from llm_unlearn.scores.fitting import KINDS
+from llm_unlearn.scores.fitting import KINDS, REVISION
 from llm_unlearn.stages.job import Job
 from llm_unlearn.stages.steps import Workspace
 from llm_unlearn.stages.subject import Subject
@@ -53,6 +53,7 @@ def curvature_inputs(
         "rows": digest([row.text for row in sample(rows, settings.rows)]),
         "kind": settings.kind,
         "rank": _rank(settings),
+        "revision": REVISION,
     }
 
 
