@@ -14,8 +14,8 @@ from torch import Tensor
 from llm_unlearn.data.batches import Batch
 from llm_unlearn.model.precision import wide, widened
 
-# The attention weights are kept for the backward pass. Up to here they take less room than the
-# other activations.
+# The attention weights are kept for the backward pass. Up to here they take about as much room as
+# the other activations, at most.
 LONGEST_ROW = 2048
 # In half precision a kernel is compiled for each shape, which shorter rows do not repay.
 HALF_FROM = 256

@@ -5,7 +5,7 @@ import os
 import platform
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-KERNELS_KEPT = "256"  # one for each shape of a bfloat16 product; the usual 1,024 take 0.4 GB
+KERNELS_KEPT = "256"  # one for each shape of a product; the usual 1,024 take up to 0.8 GB
 
 
 def keep_freed_memory() -> None:
