@@ -107,9 +107,9 @@ def _sketch_numbers(size: int, rank: int) -> int:
 
 
 def lowrank_numbers(shapes: Sequence[Shape], rank: int) -> int:
-    """Ω, the sketch, and the basis in pieces and whole."""
+    """Ω, and the sketch that becomes the basis."""
     size = sum(shape.rank * (shape.inputs + shape.outputs) for shape in shapes)
-    return 4 * _sketch_numbers(size, rank)
+    return 2 * _sketch_numbers(size, rank)
 
 
 def fit_lowrank(model: Model, adapter: Adapter, examples: Sequence[Example], rank: int) -> Factors:
