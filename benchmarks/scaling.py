@@ -68,10 +68,12 @@ def main(model, command, rows, data, words, interfaces, overrides):
         if command == "rank":
             options["forget"] = write_rows(folder / "forget.jsonl", 16, words, seed=1)
         for count in rows:
-            table = write_rows(folder / "rows.jsonl", count, words, seed=0)
+            table = folder / "rows.jsonl"
             if data:
-                Path(table).write_text("\n".join(data.read_text().splitlines()[:count]))
-            options["retain" if command == "rank" else "data"] = table
+                table.write_text("\n".join(data.read_text().splitlines()[:count]))
+            else:
+                write_rows(table, count, words, seed=0)
+            options["retain" if command == "rank" else "data"] = str(table)
             for interface in interfaces or INTERFACES:
                 out = {"out": str(folder / str(len(lines)) / "out.csv")}
                 found = cost(interface, command, options | out, overrides)

@@ -11,14 +11,14 @@ from llm_unlearn.errors import NumericalError
 CHUNK = 2**16  # rows converted to float64 at a time
 
 
-def width(size: int, rank: int) -> int:
-    """The eigenpairs kept. A matrix that is barely larger than its sketch is quicker held whole."""
-    return size if size <= 1.25 * rank else rank
+def is_held_whole(size: int, rank: int) -> bool:
+    """A matrix that is barely larger than its sketch is quicker held whole."""
+    return size <= 1.25 * rank
 
 
 def probe(size: int, rank: int, like: Tensor) -> Tensor | None:
     """The fixed random matrix Ω of a sketch, or None if the matrix is held whole."""
-    if width(size, rank) == size:
+    if is_held_whole(size, rank):
         return None
     return torch.randn(size, rank, generator=torch.Generator().manual_seed(0)).to(like)
 
@@ -66,9 +66,9 @@ class Sketch:
             whole = Spectrum.of(self.image / count)
             return replace(whole, basis=self.image.copy_(whole.basis))
         # M ≈ Y (ZᵀZ)⁻¹ Yᵀ = R Rᵀ for Y = XᵀZ, and R's left singular vectors are the basis.
-        limits = torch.finfo(self.image.dtype)
+        limits, core = torch.finfo(self.image.dtype), self.core.double()
         noise = 10 * limits.eps
-        root = _root(self.core.double(), noise * self.core.double().norm() + limits.tiny)
+        root = _root(core, noise * core.norm() + limits.tiny)
         basis, gram = self.image, torch.zeros_like(root)
         for part in basis.split(CHUNK):
             r = torch.linalg.solve_triangular(root, part.double(), upper=True, left=False)

@@ -127,14 +127,14 @@ class Encoder:
             if ids[: len(prompt)] != prompt:  # a token spans the seam: keep the prompt's own ids
                 ids = prompt + self._ids([answer])[0]
             examples.append(Example((*ids, self.end), len(prompt)))
-        return list(map(self._with_earlier_answers, examples, pairs))
+        return list(map(self._with_earlier_answers, examples, pairs, prompts))
 
-    def _with_earlier_answers(self, last: Example, text: Text) -> Example:
+    def _with_earlier_answers(self, last: Example, text: Text, prompt: str) -> Example:
         """Score them too, as the template shows them in the last prompt, with their end tokens."""
         question, answer, *history = text
         if all(role != "assistant" for role, _ in history):
             return last
-        used = set(self._render([text])[0][0])
+        used = set(prompt)
         mark = next(mark for mark in map(chr, count(PRIVATE_USE)) if mark not in used)
         marked = [(r, mark + said + mark if r == "assistant" else said) for r, said in history]
         pieces = self._render([(question, answer, *marked)])[0][0].split(mark)

@@ -14,7 +14,7 @@ from llm_unlearn.data.batches import Batch, Layout, by_budget, collate, deal
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.errors import NumericalError
 from llm_unlearn.model.attention import within_rows
-from llm_unlearn.model.precision import widened
+from llm_unlearn.model.precision import wide, widened
 from llm_unlearn.runtime import processes
 from llm_unlearn.runtime.progress import progress
 
@@ -90,7 +90,7 @@ class LabelLogp(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, logits: Tensor, labels: Tensor) -> Tensor:
         context.save_for_backward(logits, labels)
-        logp = widened(logits.new_empty(labels.shape))
+        logp = logits.new_empty(labels.shape, dtype=wide(logits.dtype))
         for part, at, out in _in_chunks(torch.log_softmax, logits, labels, logp):
             torch.gather(part, 1, at, out=out)
         return logp
@@ -107,7 +107,7 @@ class LabelLogp(torch.autograd.Function):
 def _in_chunks(softmax: Callable, logits: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """`softmax` of a few lines at a time. They reuse one buffer: new ones fragment the heap."""
     size = CHUNK[logits.device.type]
-    before, after = widened(logits.new_empty(2, *logits[:size].shape))
+    before, after = logits.new_empty(2, *logits[:size].shape, dtype=wide(logits.dtype))
     for part, *rest in zip(*(tensor.split(size) for tensor in (logits, *others)), strict=True):
         yield softmax(before[: len(part)].copy_(part), -1, out=after[: len(part)]), *rest
 

@@ -85,7 +85,8 @@ class Attention(torch.autograd.Function):
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         plan = context.plan
         g, q, k, v, *kept = (part.to(plan.dtype) for part in (upstream, *context.saved_tensors))
-        dq, dk, dv = torch.empty_like(q), *(widened(torch.zeros_like(part)) for part in (k, v))
+        dq = torch.empty_like(q)
+        dk, dv = (torch.zeros_like(part, dtype=wide(plan.dtype)) for part in (k, v))
         for (lines, seen), weights in zip(plan.pieces, kept, strict=True):
             dw = g[:, lines] @ v[:, seen].mT
             ds = torch.ops.aten._softmax_backward_data(dw, weights, -1, plan.dtype)

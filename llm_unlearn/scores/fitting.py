@@ -9,7 +9,7 @@ from torch import Tensor
 from llm_unlearn.curvature.base import Curvature
 from llm_unlearn.curvature.kfac import KFAC, Block
 from llm_unlearn.curvature.lowrank import LowRank
-from llm_unlearn.curvature.sketch import Sketch, probe, width
+from llm_unlearn.curvature.sketch import Sketch, is_held_whole, probe
 from llm_unlearn.curvature.spectrum import Spectrum
 from llm_unlearn.data.batches import Batch, Layout
 from llm_unlearn.data.tokens import Example
@@ -103,7 +103,7 @@ def kfac_numbers(shapes: Sequence[Shape], rank: int, output_rank: int | None = N
 
 
 def _sketch_numbers(size: int, rank: int) -> int:
-    return size**2 if width(size, rank) == size else (size + rank) * rank
+    return size**2 if is_held_whole(size, rank) else (size + rank) * rank
 
 
 def lowrank_numbers(shapes: Sequence[Shape], rank: int) -> int:
