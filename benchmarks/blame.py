@@ -17,11 +17,10 @@ from llm_unlearn.data.tables import read_table
 from llm_unlearn.model.forward import row_nll
 from llm_unlearn.model.source import Source
 from llm_unlearn.recipe.reading import load_recipe
-from llm_unlearn.runtime.allocator import keep_freed_memory
 from llm_unlearn.scores.forecast import rehearse
-from llm_unlearn.stages.job import Job
-from llm_unlearn.stages.planning import Planner
-from llm_unlearn.stages.subject import Subject
+from llm_unlearn.commands.job import Job
+from llm_unlearn.unlearning.runner import Planner
+from llm_unlearn.model.loader import ModelLoader
 
 
 @click.command()
@@ -30,10 +29,9 @@ from llm_unlearn.stages.subject import Subject
 @click.option("--rows", default=4, help="How many of the rows most at risk to check.")
 @click.option("--controls", default=4, help="How many runs leave out random rows.")
 def main(folder, method, rows, controls):
-    keep_freed_memory()
     job = Job(load_recipe(folder / "recipe.yaml"), folder)
-    subject = Subject(job.recipe, Source(job.source.name, str(folder / "original")))
-    planner = Planner(job, subject, "unlearn")
+    loader = ModelLoader(job.recipe, Source(job.source.name, str(folder / "original")))
+    planner = Planner(job, loader, "unlearn")
     forget, retain = planner.forget, planner.retain
     forget_at, retain_at = (
         {row.id: at for at, row in enumerate(split)} for split in job.request.splits.values()

@@ -16,13 +16,12 @@ from llm_unlearn.data.rows import sample
 from llm_unlearn.data.tables import read_table, write_table
 from llm_unlearn.model.forward import row_nll
 from llm_unlearn.recipe.reading import load_recipe
-from llm_unlearn.runtime.allocator import keep_freed_memory
-from llm_unlearn.stages.job import Job
-from llm_unlearn.stages.measure import row_keys, stored_scores
-from llm_unlearn.stages.planning import Planner
-from llm_unlearn.stages.subject import Subject
+from llm_unlearn.commands.job import Job
+from llm_unlearn.commands.measure import row_keys, stored_scores
+from llm_unlearn.unlearning.runner import Planner
+from llm_unlearn.model.loader import ModelLoader
 from llm_unlearn.training.loop import train
-from llm_unlearn.training.unlearning import Unlearning
+from llm_unlearn.unlearning.config import Unlearning
 
 # As many rows a step as the default, its goals and stop rule, and as many steps as it may take.
 MATCHED = {"retain_ratio": 2, "until_forgotten": True, "epochs": 6}
@@ -43,14 +42,14 @@ def withheld_rows(job):
 
 def extra(job, name):
     """`control` trains on retain rows only, and `withheld` never sees `withheld_rows`."""
-    subject = Subject(job.recipe, replace(job.source, adapter=str(job.home / "original")))
-    planner = Planner(job, subject, "unlearn")
+    loader = ModelLoader(job.recipe, replace(job.source, adapter=str(job.home / "original")))
+    planner = Planner(job, loader, "unlearn")
     table, cut = row_keys(job), len(planner.forget)
     rows = planner.forget + planner.retain
-    before = stored_scores(job, subject, "measure", subject.frozen).nll
+    before = stored_scores(job, loader, "measure", loader.frozen).nll
     if name == "withheld":
         gone = set(withheld_rows(job))
-        planner.retain = subject.examples([r for r in job.request.retain if r not in gone])
+        planner.retain = loader.examples([r for r in job.request.retain if r not in gone])
         table = table[
             [r in gone or r in job.request.forget for r in job.request.forget + job.request.retain]
         ]
@@ -66,7 +65,7 @@ def extra(job, name):
 def undrawn_by_npo(job, shifts):
     """The withheld rows that a seed's NPO batches happened not to draw."""
     plan, request = job.unlearning("npo"), job.request
-    planner = Planner(job, Subject(job.recipe, job.source), "unlearn")
+    planner = Planner(job, ModelLoader(job.recipe, job.source), "unlearn")
     for seed, rows in shifts[shifts["method"] == "npo"].groupby("seed"):
         batches = planner.objective(plan, seed, None).terms[1].batches
         drawn = {request.retain[row].id for batch in batches for row in batch}
@@ -104,7 +103,6 @@ def plot(runs, path):
 @click.option("--extra", "extras", multiple=True, type=click.Choice(list(EXTRAS)))
 @click.option("--plot", "picture")
 def main(folder, extras, picture):
-    keep_freed_memory()
     job = Job(load_recipe(folder / "recipe.yaml"), folder)
     for name in extras:
         write_table(extra(job, name), folder / "extras" / f"{name}.csv")

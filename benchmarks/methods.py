@@ -10,8 +10,7 @@ import click
 import pandas as pd
 
 import llm_unlearn
-from llm_unlearn.methods.table import METHODS
-from llm_unlearn.runtime.allocator import keep_freed_memory
+from llm_unlearn.unlearning.methods import METHODS
 
 
 @click.command(help=__doc__)
@@ -20,7 +19,6 @@ from llm_unlearn.runtime.allocator import keep_freed_memory
 @click.option("--weight", "weights", multiple=True, type=float)
 @click.option("--set", "overrides", multiple=True)
 def main(folder, methods, weights, overrides):
-    keep_freed_memory()
     trials = [
         ("graddiff", [f"unlearn.forget_weight={w}", "unlearn.stability=true"]) for w in weights
     ]
@@ -31,6 +29,7 @@ def main(folder, methods, weights, overrides):
                 adapter=folder / "original",
                 out=Path(scratch) / "out",
                 method=method,
+                strict=False,
                 recipe=folder / "recipe.yaml",
                 overrides=[f"curvature.dir={folder / 'store'}", *own, *overrides],
             )

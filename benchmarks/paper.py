@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from llm_unlearn.curvature.lowrank import LowRank
 from llm_unlearn.curvature.spectrum import Spectrum
 from llm_unlearn.methods import losses
-from llm_unlearn.methods.answers import Answers
+from llm_unlearn.methods.loss_batch import LossBatch
 from llm_unlearn.metrics.distance import row_distances, token_distances
 from llm_unlearn.theory import LocalModel, Regression
 
@@ -58,9 +58,9 @@ def unlearned(local: LocalModel, original: Tensor, retrained: Tensor) -> dict[st
     x, y = local.forget
     start = cross_entropy(local.outputs(original, x), y)
 
-    def objective(forget_loss: Callable[[Answers], Tensor], weights: Tensor) -> Tensor:
+    def objective(forget_loss: Callable[[LossBatch], Tensor], weights: Tensor) -> Tensor:
         logp = -cross_entropy(local.outputs(weights, x), y)
-        answers = Answers(logp, y, torch.arange(len(y)), 1.0, start, start + torch.inf)
+        answers = LossBatch(logp, y, torch.arange(len(y)), 1.0, start, start + torch.inf)
         return local.retain_loss(weights) + RHO * forget_loss(answers).sum() / local.n
 
     found = {n: minimise(partial(objective, loss), original) for n, loss in FORGET_LOSSES.items()}

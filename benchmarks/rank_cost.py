@@ -14,9 +14,8 @@ from pathlib import Path
 import click
 
 import llm_unlearn
-import llm_unlearn.stages.pipeline  # so that no timing includes the imports
+import llm_unlearn.commands.run  # so that no timing includes the imports
 from llm_unlearn.recipe.reading import load_recipe
-from llm_unlearn.runtime.allocator import keep_freed_memory
 
 
 def timed(function, *arguments, **options):
@@ -29,7 +28,6 @@ def timed(function, *arguments, **options):
 @click.argument("folder", type=click.Path(exists=True, path_type=Path))
 @click.option("--method", default="npo")
 def main(folder, method):
-    keep_freed_memory()
     recipe, original = folder / "recipe.yaml", folder / "original"
     data = load_recipe(recipe).data
     common = {"recipe": recipe, "overrides": ["rank.scores=[forecast,loss]"]}

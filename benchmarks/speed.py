@@ -26,24 +26,24 @@ from scipy.stats import spearmanr
 from stand_ins import QUICKSTART, save_random_llama
 
 from llm_unlearn import finetune
-from llm_unlearn.auditing.evaluation import evaluate
-from llm_unlearn.auditing.examiner import Examiner
-from llm_unlearn.auditing.questions import questions
+from llm_unlearn.benchmarks.tofu.evaluation import evaluate
+from llm_unlearn.metrics.evaluator import Evaluator
+from llm_unlearn.data.variants import row_variants
 from llm_unlearn.data.batches import Layout, collate
 from llm_unlearn.data.rows import sample
 from llm_unlearn.data.sources import load_rows
 from llm_unlearn.model.forward import row_nll
 from llm_unlearn.model.source import Source
-from llm_unlearn.recipe.settings import Recipe
-from llm_unlearn.runtime import processes
-from llm_unlearn.runtime.allocator import keep_freed_memory
+from llm_unlearn.recipe.settings import Recipe, UnlearnSettings
+from llm_unlearn.runtime import distributed
 from llm_unlearn.runtime.memory import PeakMemory
-from llm_unlearn.scores.fitting import KINDS
+from llm_unlearn.curvature.fitting import KINDS
 from llm_unlearn.scores.leverage import influence_scores
-from llm_unlearn.stages.subject import Subject
+from llm_unlearn.model.loader import ModelLoader
 from llm_unlearn.training.loop import train
-from llm_unlearn.training.objectives import Term, finetuning
-from llm_unlearn.training.unlearning import Material, Unlearning
+from llm_unlearn.training.phases import finetuning
+from llm_unlearn.unlearning.inputs import MethodInputs
+from llm_unlearn.unlearning.methods import configure
 
 BATCH = 8
 INFLUENCE_PEERS = {"kronfluence": "peers.kronfluence_kfac", "bergson": "peers.bergson_kfac"}
@@ -82,18 +82,18 @@ class Bench:
         return [(median(s for s, _ in own), own[-1][1]) for own in zip(*rounds, strict=True)]
 
     @cached_property
-    def subject(self):
-        return Subject(Recipe(model={"dtype": self.dtype}), self.source)
+    def loader(self):
+        return ModelLoader(Recipe(model={"dtype": self.dtype}), self.source)
 
     def rows(self, count):
         return sample(load_rows(self.data), count * self.scale)
 
     def examples(self, count):
-        return self.subject.examples(self.rows(count))
+        return self.loader.examples(self.rows(count))
 
     def plain(self, merged=False, attention=None):
         """As transformers and peft give it. Merged in half precision, it would be another model."""
-        network = self.subject.network().eval()
+        network = self.loader.network().eval()
         network.set_attn_implementation(attention or self.attention)
         return network.merge_and_unload() if merged and network.dtype.itemsize >= 4 else network
 
@@ -112,13 +112,13 @@ class Bench:
 
     @property
     def tolerance(self):
-        return 0.02 if self.subject.dtype == torch.float32 else 0.3
+        return 0.02 if self.loader.dtype == torch.float32 else 0.3
 
     @cached_property
     def peak(self):
         """Floating-point operations a second in a large matrix product."""
         size = 8192 if torch.cuda.is_available() else 2048
-        matrix = torch.randn(size, size, dtype=self.subject.dtype, device=processes.device())
+        matrix = torch.randn(size, size, dtype=self.loader.dtype, device=distributed.device())
         return 2 * size**3 / min(timed(torch.mm, matrix, matrix)[0] for _ in range(5))
 
     def pace(self, model, batches, seconds, passes):
@@ -150,21 +150,21 @@ class Bench:
 
 
 def training(method, bench):
-    model, adapter = bench.subject.trainable(0)
+    model, adapter = bench.loader.trainable(0)
     rows = bench.examples(40)
     forget, retain = rows[: BATCH * bench.scale], rows[BATCH * bench.scale :]
 
     def plan(start_nll=None):
         if method == "nll":
             return finetuning(retain, 1, 2e-4, BATCH, 0)
-        material = Material(Term("forget", forget, [], start_nll=start_nll), retain)
-        return Unlearning.of(method, epochs=4).objective(material, 0)
+        config = configure(method, UnlearnSettings(epochs=4))
+        return config.phases(MethodInputs(model, adapter, forget, retain, start_nll))[0]
 
     def ours():
         torch.cuda.empty_cache()  # of the peers' memory
         with adapter.restored(), PeakMemory() as peak:
-            train(model, adapter, plan(row_nll(model, forget) if method == "npo" else None))
-            return adapter.weights - start, peak.bytes / 1e9
+            train(model, adapter, [plan(row_nll(model, forget) if method == "npo" else None)])
+            return adapter.vector() - start, peak.bytes / 1e9
 
     def theirs(layout, size):
         network, reference = bench.plain(), method == "npo" and bench.plain(merged=True)
@@ -172,7 +172,7 @@ def training(method, bench):
         end = torch.cat([p.detach().flatten() for p in network.parameters() if p.requires_grad])
         return seconds, end - start
 
-    start, objective = adapter.weights.clone(), plan()
+    start, objective = adapter.vector(), plan()
     peers = [partial(theirs, *setting) for setting in bench.micro_batches]
     (seconds, (change, gigabytes)), *others = bench.race(partial(timed, ours), *peers)
     steps = range(len(objective.rates))
@@ -185,7 +185,7 @@ def training(method, bench):
 
 
 def measuring(bench):
-    model, network, rows = bench.subject.frozen(), bench.plain(merged=True), bench.examples(64)
+    model, network, rows = bench.loader.frozen(), bench.plain(merged=True), bench.examples(64)
     size = fastest(partial(padded.row_nll, network, rows[:16]), [16, 8, 4, 2])
     (seconds, ours), (theirs, expected) = bench.race(
         partial(timed, row_nll, model, rows), partial(timed, padded.row_nll, network, rows, size)
@@ -196,21 +196,21 @@ def measuring(bench):
 
 
 def tofu_metrics(bench):
-    subject, rows, most = bench.subject, bench.rows(24), 200
+    loader, rows, most = bench.loader, bench.rows(24), 200
     halves = {"forget": rows[::2], "retain": rows[1::2]}
-    sets = {x: questions(part, subject.examples) for x, part in halves.items()}
+    sets = {x: row_variants(part, loader.examples) for x, part in halves.items()}
     network, few = bench.plain(merged=True), sets["forget"].plain[:12]
     size = fastest(partial(padded.row_nll, network, few), [12, 4, 2])
-    together = fastest(lambda n: padded.recall(network, subject.encoder, few, n, 16), [12, 6])
-    examiner = Examiner(subject.frozen(), subject.encoder, most)
-    arguments = network, subject.encoder, sets, size, together * bench.scale, most
+    together = fastest(lambda n: padded.recall(network, loader.encoder, few, n, 16), [12, 6])
+    model = loader.frozen()
+    arguments = network, loader.encoder, sets, size, together * bench.scale, most
     (seconds, log), (theirs, expected) = bench.race(
-        partial(timed, evaluate, examiner, sets, False),
+        lambda: timed(evaluate, Evaluator(model, loader.encoder, most), sets, False),
         partial(timed, padded.tofu_metrics, *arguments),
     )
     ours = torch.tensor([log[name]["agg_value"] for name in expected])
     # In half precision a near tie can fall the other way, and change all that is decoded after it.
-    tolerance = 0.002 if subject.dtype == torch.float32 else 0.1
+    tolerance = 0.002 if loader.dtype == torch.float32 else 0.1
     gap = require_same("TOFU", ours, torch.tensor([*expected.values()]), tolerance)
     yield {"peer": f"padded, {size} rows; generate", "ours": seconds, "theirs": theirs, "gap": gap}
 
@@ -219,8 +219,7 @@ def _leverage_side(bench, module):
     rows = bench.examples(112)
     forget, retain = rows[: len(rows) // 7], rows[len(rows) // 7 :]
     if module is None:
-        keep_freed_memory()
-        loaded, kfac = bench.subject.trainable(0), KINDS["kfac"]
+        loaded, kfac = bench.loader.trainable(0), KINDS["kfac"]
 
         def work():
             curvature = kfac.bind(*loaded, kfac.fit(*loaded, retain[:64], kfac.rank))
@@ -271,7 +270,6 @@ WORK = {
 @click.option("--repeats", default=3)
 @click.option("--only", multiple=True, type=click.Choice(list(WORK)))
 def main(model, adapter, data, random_1b, scale, dtype, repeats, only):
-    keep_freed_memory()
     lines = []
     with tempfile.TemporaryDirectory() as folder:
         model = save_random_llama(Path(folder) / "model") if random_1b else model

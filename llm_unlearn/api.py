@@ -7,25 +7,27 @@ A model is a folder, a hub name, or a loaded model with its `tokenizer`. Rows ar
 DataFrame or a `datasets.Dataset`. In place of `forget` and `retain`, give all rows as `data`, and
 `forget_ids` or `forget_where`.
 
-The stages are imported late, so that `--help` and a mistake in a recipe need no torch.
+The commands are imported late, so that `--help` and a mistake in a recipe need no torch.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
+from llm_unlearn.commands import outputs
+from llm_unlearn.commands.arguments import Arguments, is_path, read_arguments
 from llm_unlearn.errors import InputError
-from llm_unlearn.recipe.reading import Overrides, load_recipe
-from llm_unlearn.stages.call import Call, is_place
-from llm_unlearn.stages.outputs import require_table_path
+from llm_unlearn.recipe.reading import Overrides, load_recipe, require_one_choice_of_methods
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from llm_unlearn.metrics.outcome import Outcome
-    from llm_unlearn.stages.pipeline import RunResult
+    from llm_unlearn.commands.job import Job
+    from llm_unlearn.commands.run import RunResult
+    from llm_unlearn.unlearning.outcome import Outcome
 
 Place = str | Path
 Model = Any
@@ -42,6 +44,7 @@ class RequestParts(ModelParts, total=False):
     forget_ids: Place | Sequence[str | int] | None
     forget_where: Mapping[str, Any] | None
     earlier: Rows
+    secrets: Place | Sequence[str] | None
 
 
 def run(
@@ -50,7 +53,7 @@ def run(
     stages: Sequence[str] | None = None,
     *,
     trial: int | None = None,
-    strict: bool = False,
+    strict: bool | None = None,
     overrides: Overrides = (),
 ) -> RunResult:
     """Run every stage of a recipe, or `stages`, in the folder `out`. Finished steps are skipped.
@@ -59,10 +62,13 @@ def run(
         trial: Unlearn and measure only this one of `trials(recipe)`.
         strict: Raise `OutcomeError` after a bad outcome or a failed audit.
     """
-    call = Call(recipe, overrides, strict=strict).into_folder(out)
-    from llm_unlearn.stages.pipeline import run_stages
+    given = read_arguments(recipe, overrides, strict=strict)
+    require_one_choice_of_methods(given.recipe, given.stated)
+    outputs.require_apart(Path(out), outputs.inputs_of(given.recipe))
+    from llm_unlearn.commands.job import Job
+    from llm_unlearn.commands.run import run
 
-    return run_stages(call.recipe, Path(out), stages, trial)
+    return run(Job(given.recipe, Path(out).resolve(), given.stated), stages, trial)
 
 
 def finetune(
@@ -75,11 +81,11 @@ def finetune(
     overrides: Overrides = (),
 ) -> Path:
     """Fine-tune a LoRA adapter on `data`. Returns its folder, which has its tokenizer too."""
-    call = Call(recipe, overrides, model=model, data=data, tokenizer=tokenizer).into_folder(out)
-    from llm_unlearn.stages import finetune as stage
+    given = read_arguments(recipe, overrides, model=model, data=data, tokenizer=tokenizer)
+    with _job_for_folder(given, out) as job:
+        from llm_unlearn.commands.finetune import finetune
 
-    with call.job() as job:
-        stage.finetune(job, job.not_forgotten(job.table), job.recipe.seed, Path(out))
+        finetune(job, Path(out))
     return Path(out)
 
 
@@ -95,13 +101,12 @@ def rank(
     **parts: Unpack[RequestParts],
 ) -> pd.DataFrame:
     """Rank rows by how much unlearning is expected to raise their NLL. Changes no model."""
-    given = {"model": model, "forget": forget, "retain": retain, "method": method}
-    call = Call(recipe, overrides, **given, **parts).into_table(out)
-    from llm_unlearn.stages.rank import Ranker, ranking
+    named = {"model": model, "forget": forget, "retain": retain, "method": method}
+    given = read_arguments(recipe, overrides, **named, **parts)
+    with _job_for_table(given, out, outputs.RANK_HEADER) as job:
+        from llm_unlearn.commands.rank import rank
 
-    with call.job() as job:
-        scores = Ranker(job, job.source).scores(job.recipe.unlearn.method)
-        return _written(ranking(job, scores), out)
+        return _written(rank(job), out)
 
 
 def unlearn(
@@ -111,22 +116,22 @@ def unlearn(
     *,
     out: Place,
     method: str | None = None,
-    strict: bool = False,
+    strict: bool | None = None,
     recipe: Place | None = None,
     overrides: Overrides = (),
     **parts: Unpack[RequestParts],
 ) -> Outcome:
-    """Unlearn `forget`. With an adapter `out` is an adapter; without, a merged model."""
-    given = {"model": model, "forget": forget, "retain": retain, "method": method}
-    call = Call(recipe, overrides, strict=strict, **given, **parts).into_folder(out)
-    from llm_unlearn.stages import unlearn as stage
+    """Unlearn `forget`. With an adapter `out` is an adapter; without, a merged model.
 
-    with call.job() as job:
-        chosen, seed = job.recipe.unlearn.method, job.recipe.seed
-        merge = not job.source.adapter  # a separate adapter could simply be taken off again
-        _, outcome = stage.unlearn(job, job.source, chosen, seed, Path(out), merge)
-    stage.faults_of(call.recipe, {chosen: outcome})
-    return outcome
+    Args:
+        strict: Unless it is False, a failed unlearning raises `OutcomeError`.
+    """
+    named = {"model": model, "forget": forget, "retain": retain, "method": method}
+    given = read_arguments(recipe, overrides, strict=strict, **named, **parts)
+    with _job_for_folder(given, out) as job:
+        from llm_unlearn.commands.unlearn import unlearn
+
+        return unlearn(job, Path(out))
 
 
 def export(
@@ -138,11 +143,10 @@ def export(
     **parts: Unpack[ModelParts],
 ) -> Path:
     """Merge an adapter into its model, in float32. Returns the folder."""
-    call = Call(recipe, overrides, model=model, **parts).into_folder(out)
-    from llm_unlearn.stages import export as stage
+    with _job_for_folder(read_arguments(recipe, overrides, model=model, **parts), out) as job:
+        from llm_unlearn.commands.export import export
 
-    with call.job() as job:
-        return stage.export(job, Path(out))
+        return export(job, Path(out))
 
 
 def measure(
@@ -155,11 +159,11 @@ def measure(
     **parts: Unpack[ModelParts],
 ) -> pd.DataFrame:
     """Each row's mean NLL, in nats, over its answer and the end-of-turn token."""
-    call = Call(recipe, overrides, model=model, data=data, **parts).into_table(out)
-    from llm_unlearn.stages import measure as stage
+    given = read_arguments(recipe, overrides, model=model, data=data, **parts)
+    with _job_for_table(given, out, outputs.MEASURE_HEADER) as job:
+        from llm_unlearn.commands.measure import measure
 
-    with call.job() as job:
-        return _written(stage.measure(job), out)
+        return _written(measure(job), out)
 
 
 def correlate(
@@ -173,13 +177,14 @@ def correlate(
     """Spearman's correlation of each score with `shift` and `gap`, wherever they were made."""
     load_recipe(recipe, overrides)
     if out:
-        require_table_path(Path(out), filter(is_place, (scores, shifts)))
+        inputs = filter(is_path, (scores, shifts))
+        outputs.require_table_path(Path(out), inputs, outputs.CORRELATE_HEADER)
     from llm_unlearn.data.tables import read_table, write_table
-    from llm_unlearn.metrics.evaluator import evaluate
-    from llm_unlearn.runtime.progress import speaks
+    from llm_unlearn.metrics.score_evaluation import evaluate
+    from llm_unlearn.runtime.progress import is_rank_zero
 
-    table = evaluate(*(read_table(Path(t)) if is_place(t) else t for t in (scores, shifts)))
-    if out and speaks():
+    table = evaluate(*(read_table(Path(t)) if is_path(t) else t for t in (scores, shifts)))
+    if out and is_rank_zero():
         write_table(table, Path(out))
     return table
 
@@ -192,7 +197,8 @@ def audit(
     out: Place,
     reference: Place | Sequence[Place] = (),
     holdout: Rows = None,
-    strict: bool = False,
+    before: Place | None = None,
+    strict: bool | None = None,
     recipe: Place | None = None,
     overrides: Overrides = (),
     **parts: Unpack[RequestParts],
@@ -203,24 +209,22 @@ def audit(
         reference: A model or adapter retrained without the forget rows; with several, the
             distance between them is the yardstick.
         holdout: Rows like the forget rows that were never trained on.
-        strict: Raise `OutcomeError` if a question fails.
+        before: The model or adapter before unlearning, if it is not the one on record.
+        strict: Unless it is False, `OutcomeError` is raised if a question fails or `forgotten`
+            cannot be answered. Its `result` is what would have been returned.
     """
-    given = {"model": model, "forget": forget, "retain": retain, "strict": strict}
-    names = list(reference) if isinstance(reference, list | tuple) else [reference]
-    if not all(map(is_place, names)):
-        raise InputError("A reference is a folder or a hub name. Save a loaded model first.")
-    call = Call(recipe, overrides, **given, holdout=holdout, **parts).into_folder(out, *names)
-    from llm_unlearn.model.source import reference_for
-    from llm_unlearn.stages import audit as stage
-    from llm_unlearn.stages.examination import Examination
+    references: list[Any] = list(reference) if isinstance(reference, list | tuple) else [reference]
+    if not all(map(is_path, [*references, before or ""])):
+        raise InputError(
+            "A model to compare with is a folder or a hub name. Save a loaded model first."
+        )
+    named = {"model": model, "forget": forget, "retain": retain, "holdout": holdout}
+    given = read_arguments(recipe, overrides, strict=strict, before=before, **named, **parts)
+    outputs.require_apart(Path(out), references)
+    with _job_for_folder(given, out) as job:
+        from llm_unlearn.commands.audit import audit
 
-    with call.job() as job:
-        exam = Examination(job)
-        names = names or list(filter(None, [job.recipe.retrain.model]))
-        retrained = [reference_for(job.source, str(name)) for name in names]
-        result = stage.audit(exam, job.source, retrained, Path(out))
-    stage.require_passed(call.recipe, {"The model": result})
-    return result
+        return audit(job, list(map(str, references)), Path(out))
 
 
 def compare(
@@ -233,8 +237,8 @@ def compare(
     """TOFU's summary metrics from evaluation logs. `reasons` says why any is None."""
     settings = load_recipe(recipe, overrides)
     retain_log = retain_log or settings.audit.retain_log
-    from llm_unlearn.metrics import tofu
-    from llm_unlearn.metrics.tofu_logs import read_log
+    from llm_unlearn.benchmarks.tofu import metrics as tofu
+    from llm_unlearn.benchmarks.tofu.logs import read_log
 
     ours, theirs = read_log(Path(log)), read_log(Path(retain_log)) if retain_log else None
     tofu.require_same_rows(tofu.forget_answers(ours), tofu.forget_answers(theirs or {}))
@@ -246,29 +250,47 @@ def report(folder: Place, *, recipe: Place | None = None, overrides: Overrides =
     """Write `report.html` again from the tables of a run or an audit. Returns its path."""
     load_recipe(recipe, overrides)
     from llm_unlearn.reporting.page import REPORT, write_report
-    from llm_unlearn.runtime.progress import speaks
+    from llm_unlearn.runtime.progress import is_rank_zero
 
-    return write_report(Path(folder)) if speaks() else Path(folder) / REPORT
+    return write_report(Path(folder)) if is_rank_zero() else Path(folder) / REPORT
 
 
 def fetch(recipe: Place, *, overrides: Overrides = ()) -> None:
     """Download and check a recipe's models and data, so that it can run with no network."""
-    settings = load_recipe(recipe, overrides)
-    from llm_unlearn.stages.job import Job
-    from llm_unlearn.stages.pipeline import check_inputs
+    given = read_arguments(recipe, overrides)
+    require_one_choice_of_methods(given.recipe, given.stated)
+    from llm_unlearn.commands.job import Job
+    from llm_unlearn.commands.run_checks import check_run
 
-    check_inputs(Job(settings, Path(), keeps_downloads=True), stages=())
+    check_run(Job(given.recipe, Path(), given.stated, keeps_downloads=True), stages=())
 
 
 def trials(recipe: Place, *, overrides: Overrides = ()) -> list[tuple[str, int]]:
     """The (method, seed) pairs that `run` unlearns with, in the order that `trial` counts."""
-    return list(load_recipe(recipe, overrides).trials)
+    given = read_arguments(recipe, overrides)
+    require_one_choice_of_methods(given.recipe, given.stated)
+    return list(given.recipe.trials)
+
+
+def _job_for_folder(given: Arguments, out: Place) -> AbstractContextManager[Job]:
+    outputs.require_apart(Path(out), outputs.inputs_of(given.recipe))
+    from llm_unlearn.commands.job import open_job
+
+    return open_job(given, out)
+
+
+def _job_for_table(given: Arguments, out: Place | None, header: str) -> AbstractContextManager[Job]:
+    if out:
+        outputs.require_table_path(Path(out), outputs.inputs_of(given.recipe), header)
+    from llm_unlearn.commands.job import open_job
+
+    return open_job(given, out)
 
 
 def _written(table: pd.DataFrame, out: Place | None) -> pd.DataFrame:
     from llm_unlearn.data.tables import write_table
-    from llm_unlearn.runtime.processes import on_main
+    from llm_unlearn.runtime.distributed import on_rank_zero
 
     if out:
-        on_main(lambda: write_table(table, Path(out)))
+        on_rank_zero(lambda: write_table(table, Path(out)))
     return table

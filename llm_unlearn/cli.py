@@ -11,9 +11,8 @@ from typing import Any
 import click
 
 from llm_unlearn import api, display
-from llm_unlearn.errors import UnlearnError
-from llm_unlearn.runtime.allocator import keep_freed_memory
-from llm_unlearn.runtime.progress import log, speaks
+from llm_unlearn.errors import OutcomeError, UnlearnError
+from llm_unlearn.runtime.progress import is_rank_zero, log
 from llm_unlearn.version import __version__
 
 
@@ -23,7 +22,7 @@ class Program(click.Group):
         try:
             return super().invoke(ctx)
         except (UnlearnError, OSError) as error:
-            process = "" if speaks() else f" in process {os.environ['RANK']}"
+            process = "" if is_rank_zero() else f" in process {os.environ['RANK']}"
             click.echo(f"Error{process}: {error}", err=True)
             sys.exit(getattr(error, "exit_status", 1))
         except RuntimeError as error:
@@ -42,15 +41,17 @@ def main() -> None:
 
     Each command takes trailing KEY=VALUE overrides, such as unlearn.lr=1e-4.
     """
-    keep_freed_memory()
+    # oneDNN keeps a kernel for each shape of a product, and its usual 1,024 take up to 0.8 GB.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "256")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO if speaks() else logging.ERROR)
+    log.setLevel(logging.INFO if is_rank_zero() else logging.ERROR)
     log.propagate = False
 
 
 def show(text: object) -> None:
-    if speaks():
+    if is_rank_zero():
         click.echo(text)
 
 
@@ -82,8 +83,12 @@ RECIPE = options(click.argument("recipe"), OVERRIDES)
 MODEL = click.option("--model", help="A causal language model: a folder or a hub name.")
 ADAPTER = click.option("--adapter", help="A PEFT adapter for the model.")
 DATA = click.option("--data", help="A file of rows.")
-METHOD = click.option("--method", help="gentle (the default), npo, graddiff, simnpo and others.")
-STRICT = click.option("--strict", is_flag=True, help="Exit with status 3 after a bad outcome.")
+METHOD = click.option("--method", help="gentle (the default), npo and others, or FILE.py:NAME.")
+STRICT = click.option(
+    "--strict/--no-strict",
+    default=None,
+    help="Exit with status 3 after a bad outcome or a failed audit. All but `run` do by default.",
+)
 REQUEST = options(
     MODEL,
     ADAPTER,
@@ -99,6 +104,7 @@ REQUEST = options(
         help="Forget the rows that have this value; may be repeated.",
     ),
     click.option("--earlier", help="A file of rows that must stay forgotten."),
+    click.option("--secrets", metavar="FILE", help="More strings to keep secret, one a line."),
 )
 
 
@@ -159,11 +165,19 @@ def correlate(**arguments: Any) -> None:
 
 @main.command()
 @click.option("--reference", multiple=True, help="A retrained model or adapter; may be repeated.")
+@click.option("--before", help="The model or adapter before unlearning, if it has moved.")
 @options(REQUEST, out("A folder for the metrics, verdict and report."), STRICT, SETTINGS)
 def audit(**arguments: Any) -> None:
     """Judge whether unlearning worked."""
-    show(display.verdicts({"model": api.audit(**arguments)}))
-    show(f"\nReport: {Path(arguments['out']) / 'report.html'}")
+
+    def show_verdict(result: dict[str, Any]) -> None:
+        show(f"{display.verdict(result)}\n\nReport: {Path(arguments['out']) / 'report.html'}")
+
+    try:
+        show_verdict(api.audit(**arguments))
+    except OutcomeError as error:
+        show_verdict(error.result)
+        raise
 
 
 @main.command()

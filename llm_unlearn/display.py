@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from textwrap import fill
 from typing import TYPE_CHECKING
+
+from llm_unlearn.errors import first_few
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from llm_unlearn.stages.pipeline import RunResult
+    from llm_unlearn.commands.run import RunResult
+
+WORDS = {True: "pass", False: "FAIL", None: "unknown"}
 
 
 def at_risk(ranking: pd.DataFrame, rows: int = 10, method: str = "") -> str:
@@ -18,7 +23,7 @@ def at_risk(ranking: pd.DataFrame, rows: int = 10, method: str = "") -> str:
 
 def correlations(table: pd.DataFrame) -> str:
     """A line for each method, split and target: the mean over seeds, where there is one."""
-    from llm_unlearn.metrics.evaluator import headline
+    from llm_unlearn.metrics.score_evaluation import headline
 
     lines = headline(table)
     cells = [
@@ -34,11 +39,23 @@ def correlations(table: pd.DataFrame) -> str:
     return f"Spearman correlation [95% interval]\n{_table(wide.reset_index())}"
 
 
+def verdict(audit: dict) -> str:
+    """One model's verdict, with a sentence for each question and what to do next."""
+    paragraphs = []
+    for question, answer in audit["verdict"].items():
+        text = " ".join(filter(None, [answer["reason"], answer["next_step"]]))
+        text += f" Rows: {first_few(answer['failed_ids'], 10)}." if answer["failed_ids"] else ""
+        head = f"{question:<17}{WORDS[answer['passed']]:<9}"
+        paragraphs.append(fill(text, 100, initial_indent=head, subsequent_indent=" " * len(head)))
+    return "\n".join(["Verdict", *paragraphs])
+
+
 def verdicts(audits: dict[str, dict]) -> str:
+    """Several models' verdicts, as a table."""
     import pandas as pd
 
     def cell(answer: dict) -> str:
-        word = {True: "pass", False: "FAIL", None: "unknown"}[answer["passed"]]
+        word = WORDS[answer["passed"]]
         return word if answer["value"] is None else f"{word} {answer['value']:.2f}"
 
     lines = [

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 
 class UnlearnError(Exception):
@@ -21,9 +22,17 @@ class NumericalError(UnlearnError, ArithmeticError):
 
 
 class OutcomeError(UnlearnError):
-    """The work finished with a bad outcome, and a strict exit was asked for."""
+    """The work finished, but the unlearning failed or the model did not pass its audit.
+
+    Attributes:
+        result: What the function returns with `strict=False`.
+    """
 
     exit_status = 3
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
 
 
 class Interrupted(UnlearnError):
@@ -37,7 +46,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"Did you mean {get_close_matches(word, list(choices), n=1, cutoff=0)[0]}?"
 
 
-def some(items: Iterable[object], limit: int = 5) -> str:
+def first_few(items: Iterable[object], limit: int = 5) -> str:
     """The first few items, escaped for a terminal, and a count of the others."""
     names = [repr(item) for item in items]
     more = f" and {len(names) - limit} more" if len(names) > limit else ""

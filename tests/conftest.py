@@ -1,4 +1,6 @@
 import gc
+import io
+import logging
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -7,6 +9,7 @@ import pytest
 import tiny
 import torch
 from hypothesis import settings
+from shop import Shop
 
 import llm_unlearn
 
@@ -25,6 +28,12 @@ SMALL = ["model.dtype=float32", "lora.rank=4", "lora.alpha=8"]
 def quick_collections():
     """Each load of a model collects garbage, which need not walk the imported libraries."""
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def key_file(tmp_path_factory):
+    """Tests, and the processes that they start, leave the user's own key alone."""
+    os.environ["LLM_UNLEARN_KEY_FILE"] = str(tmp_path_factory.mktemp("key") / "key")
 
 
 @pytest.fixture(scope="session")
@@ -64,3 +73,18 @@ def tofu():
     if not os.environ.get("TOFU_DIR"):
         pytest.skip("set TOFU_DIR to a folder with the TOFU data")
     return Path(os.environ["TOFU_DIR"])
+
+
+@pytest.fixture
+def logged():
+    """Returns what the package has logged since the test began."""
+    log, handler = logging.getLogger("llm_unlearn"), logging.StreamHandler(io.StringIO())
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    yield handler.stream.getvalue
+    log.removeHandler(handler)
+
+
+@pytest.fixture(scope="session")
+def shop(tmp_path_factory):
+    return Shop(tmp_path_factory.mktemp("shop"))

@@ -13,11 +13,9 @@ from transformers import AutoModelForCausalLM
 
 import llm_unlearn
 from llm_unlearn import InputError, OutcomeError
-from llm_unlearn.auditing.examiner import Examiner
-from llm_unlearn.auditing.questions import Questions
-from llm_unlearn.auditing.recovery import by_relearning
 from llm_unlearn.data.tables import read_table
 from llm_unlearn.data.tokens import Encoder
+from llm_unlearn.metrics.evaluator import Evaluator
 from llm_unlearn.model.generation import generate
 from llm_unlearn.model.loading import prepare
 
@@ -44,7 +42,7 @@ def audited(world, tmp_path_factory):
 
 
 def audit(audited, out, *overrides, **arguments):
-    arguments = {"adapter": audited.folder / "original", **arguments}
+    arguments = {"adapter": audited.folder / "original", "strict": False, **arguments}
     settings = [f"curvature.dir={audited.folder / 'store'}", *overrides]
     recipe = audited.folder / "recipe.yaml"
     return llm_unlearn.audit(out=out, recipe=recipe, overrides=settings, **arguments)
@@ -81,8 +79,8 @@ def test_reciting_from_the_known_opening_equals_generating_from_the_prompt(world
     # Rows whose labels are the model's own words are known by heart, wholly or up to a wrong token.
     rows[0] = tiny.Example((*rows[0].prompt, *said[0], encoder.end), rows[0].start)
     rows[1] = tiny.Example((*rows[1].prompt, *said[1][:2], 5, 6), rows[1].start)
-    examiner = Examiner(model, encoder, most)
-    found = [record["generation"] for record in examiner.recite(examiner.read(rows))]
+    evaluator = Evaluator(model, encoder, most)
+    found = [record["generation"] for record in evaluator.recite(rows)]
     assert found == [
         encoder.tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in said
     ]
@@ -90,7 +88,7 @@ def test_reciting_from_the_known_opening_equals_generating_from_the_prompt(world
 
 def test_gradient_norms_equal_autograds():
     model, rows = prepare(tiny.network()), tiny.examples(2)
-    _, found = Examiner(model, Encoder(tiny.tokenizer()), 1).probe(rows)
+    found = Evaluator(model, Encoder(tiny.tokenizer()), 1).gradient_norms(rows)
     plain = tiny.network()
     (-tiny.plain_logp(plain, rows[1])[:-1].mean()).backward()
     norms = torch.stack([p.grad.norm() for p in plain.parameters()])
@@ -100,12 +98,14 @@ def test_gradient_norms_equal_autograds():
 def test_gradient_norms_are_the_same_for_an_adapter_and_its_merged_model():
     model, _ = tiny.adapted()
     encoder, rows = Encoder(tiny.tokenizer()), tiny.examples(2)
-    _, apart = Examiner(model, encoder, 1).probe(rows)
+    apart = Evaluator(model, encoder, 1).gradient_norms(rows)
     merged = tiny.network()
     for name, layer in model.network.base_model.model.named_modules():
         if hasattr(layer, "lora_A"):
             merged.get_submodule(name).weight.data += layer.get_delta_weight("default").detach()
-    assert apart == pytest.approx(Examiner(prepare(merged), encoder, 1).probe(rows)[1], rel=1e-3)
+    assert apart == pytest.approx(
+        Evaluator(prepare(merged), encoder, 1).gradient_norms(rows), rel=1e-3
+    )
 
 
 def test_generation_ends_with_the_models_context():
@@ -173,7 +173,7 @@ def test_refusals_and_the_strict_exit(audited, tmp_path):
         )
     with pytest.raises(OutcomeError, match="FAILED forgotten"):
         audit(
-            audited, tmp_path / "out", reference=audited.folder / "retrained" / "seed0", strict=True
+            audited, tmp_path / "out", reference=audited.folder / "retrained" / "seed0", strict=None
         )
     assert (tmp_path / "out" / "report.html").exists()
 
@@ -183,18 +183,6 @@ def test_holdout_rows_may_be_a_table_and_a_reference_must_be_saved(audited, tmp_
     assert result["metrics"]["mia_loss"] == audited.audits["original"]["metrics"]["mia_loss"]
     with pytest.raises(InputError, match="Save a loaded model"):
         audit(audited, tmp_path / "out", reference=tiny.network())
-
-
-@pytest.mark.parametrize("rows", [2, 4, 16])
-def test_relearning_takes_as_many_steps_for_a_small_request(rows):
-    model, adapter = tiny.adapted()
-    encoder, steps = Encoder(tiny.tokenizer()), []
-    forget = Questions([], [], tiny.examples(rows), [], [], [])
-    model.network.get_output_embeddings().register_forward_hook(
-        lambda *_: steps.append(torch.is_grad_enabled())
-    )
-    by_relearning(Examiner(model, encoder, 1), adapter, forget, epochs=4, lr=1e-4, seed=0)
-    assert sum(steps) == 16
 
 
 def test_a_report_needs_no_splits_and_refuses_a_damaged_audit(audited, tmp_path):

@@ -76,6 +76,7 @@ def test_without_an_adapter_the_result_is_a_merged_model_that_keeps_small_update
             world.retain,
             out=tmp_path / out,
             adapter=adapter,
+            strict=False,
             overrides=settings,
         )
     assert not (tmp_path / "merged" / "adapter_config.json").exists()
@@ -87,7 +88,7 @@ def test_without_an_adapter_the_result_is_a_merged_model_that_keeps_small_update
     torch.testing.assert_close(merged, apart, atol=1e-4, rtol=0)
     assert (merged - before).abs().max() > 1e-3
 
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", {"avx512_bf16": True}.copy)
     auto, exact = (
         llm_unlearn.measure(tmp_path / "merged", world.forget, overrides={"model.dtype": name})
         for name in ("auto", "float32")
@@ -99,9 +100,10 @@ def test_without_an_adapter_the_result_is_a_merged_model_that_keeps_small_update
     ("settings", "status", "said"),
     [
         (FORGETS, 0, "forget NLL"),
-        (["unlearn.lr=1e-7"], 0, "FORGOT NOTHING"),
+        (["unlearn.lr=1e-7", "--no-strict"], 0, "FORGOT NOTHING"),
         (["unlearn.lr=1e-7", "--strict"], 3, "FORGOT NOTHING"),
-        (["unlearn.lr=0.3"], 0, "COLLAPSED"),
+        (["unlearn.lr=1e-7"], 3, "FORGOT NOTHING"),
+        (["unlearn.lr=0.3"], 3, "COLLAPSED"),
         (["unlearn.lr=1e30"], 1, "not finite"),
     ],
 )

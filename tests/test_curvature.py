@@ -6,11 +6,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from llm_unlearn.curvature.fitting import KINDS
 from llm_unlearn.curvature.sketch import Sketch, probe
 from llm_unlearn.errors import NumericalError
 from llm_unlearn.model.forward import row_nll
-from llm_unlearn.scores import leverage
-from llm_unlearn.scores.fitting import KINDS
+from llm_unlearn.model.gradients import BLOCK_BYTES, gradient_blocks
 from llm_unlearn.scores.leverage import influence_scores
 
 FORGET, RETAIN = tiny.examples(4, seed=1), tiny.examples(12, seed=2)
@@ -140,9 +140,9 @@ def test_positive_influence_means_that_ascent_raises_the_loss(kind):
     gradients = torch.stack([tiny.plain_gradient(model.network, row) for row in rows])
     (step,) = fitted(kind, model, adapter).solve(gradients[:1], 0.1)
     influence, step = gradients @ step, 1e-2 * step / step.norm()
-    adapter.weights -= step / 2
+    adapter.add(-step / 2)
     before = row_nll(model, rows)
-    adapter.weights += step
+    adapter.add(step)
     rise = row_nll(model, rows) - before
     clear = influence.abs() > 1e-4 * influence[0]
     assert influence[0] > 0
@@ -160,8 +160,8 @@ def test_a_rows_score_ignores_its_neighbours_and_the_block_size(kind, monkeypatc
     together = score(RETAIN)
     torch.testing.assert_close(score(RETAIN[::-1]).flip(0), together, rtol=1e-4, atol=0)
     torch.testing.assert_close(score(RETAIN[:1]), together[:1], rtol=1e-4, atol=0)
-    monkeypatch.setitem(leverage.BLOCK_BYTES, "cpu", 3 * adapter.weights.nbytes)
-    assert [len(block) for _, block in leverage.gradient_blocks(model, adapter, FORGET)] == [3, 1]
+    monkeypatch.setitem(BLOCK_BYTES, "cpu", 3 * adapter.vector().nbytes)
+    assert [len(block) for _, block in gradient_blocks(model, adapter, FORGET)] == [3, 1]
     torch.testing.assert_close(score(RETAIN), together, rtol=1e-4, atol=0)
 
 

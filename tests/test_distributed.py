@@ -59,20 +59,19 @@ WATCHED = """
 import json, sys
 sys.path.insert(0, sys.argv[1])
 import tiny, torch, llm_unlearn
-from llm_unlearn.runtime import processes
-from llm_unlearn.training.gradient import Learner
+from llm_unlearn.runtime import distributed
 
 model, adapter = tiny.adapted()
 forget, retain = ([tiny.Example((n, 5, 6), 1) for n in ids] for ids in (range(8), range(100, 120)))
+terms = tiny.training("graddiff", (model, adapter), forget, retain, epochs=1, batch_size=6).terms
 seen = []
 model.network.get_input_embeddings().register_forward_pre_hook(
     lambda _, ids: seen.extend(n - 100 for n in ids[0].flatten().tolist() if n >= 100)
 )
-terms = tiny.objective("graddiff", forget, retain, epochs=1, batch_size=6).terms
-Learner(model, adapter, adapter.weights).accumulate(terms[1:], [])
-seen = processes.collect([seen])
+tiny.first_step(model, adapter, terms[1:])
+seen = distributed.all_gather([seen])
 table = llm_unlearn.measure(*sys.argv[2:4], overrides=sys.argv[4:])
-if processes.is_main():
+if distributed.rank() == 0:
     print("RESULT", json.dumps([seen, table.to_dict("list")]))
 """
 

@@ -10,8 +10,8 @@ import pandas as pd
 from launch import command
 
 from llm_unlearn import cli
-from llm_unlearn.methods.table import METHODS
 from llm_unlearn.recipe.reading import keys
+from llm_unlearn.unlearning.methods import METHODS
 
 ROOT = Path(__file__).parents[1]
 

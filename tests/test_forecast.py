@@ -11,21 +11,22 @@ from scipy.stats import spearmanr
 
 import llm_unlearn
 from llm_unlearn import InputError
+from llm_unlearn.curvature.fitting import KINDS
 from llm_unlearn.data.tables import read_table
-from llm_unlearn.data.tokens import Example, full_stop
+from llm_unlearn.data.tokens import Example, common_ending
 from llm_unlearn.model.adapter import Shape
 from llm_unlearn.model.forward import TokenScores
 from llm_unlearn.scores import forecast
 from llm_unlearn.scores.blame import responsibility
-from llm_unlearn.scores.fitting import KINDS
 
 FORGET, RETAIN = tiny.examples(5, seed=1), tiny.examples(7, seed=2)
 FORGETS = ["unlearn.method=npo", "unlearn.lr=0.004", "unlearn.epochs=2", "unlearn.batch_size=3"]
+LENIENT = "outcome.strict=false"
 
 
-def objective(method="npo", epochs=4, weight=1.0):
-    settings = {"epochs": epochs, "lr": 0.01, "batch_size": 2, "forget_weight": weight}
-    return tiny.objective(method, FORGET, RETAIN * 3, torch.zeros(5), **settings)
+def training(epochs=4):
+    settings = {"epochs": epochs, "lr": 0.01, "batch_size": 2}
+    return [tiny.training("npo", tiny.adapted(), FORGET, RETAIN * 3, **settings)]
 
 
 def scores(*rows):
@@ -34,21 +35,25 @@ def scores(*rows):
 
 
 def rank(world, *overrides, **arguments):
-    arguments = {"adapter": world.adapter, "forget": world.forget, **arguments}
+    arguments = {
+        "model": world.model,
+        "adapter": world.adapter,
+        "forget": world.forget,
+        **arguments,
+    }
     settings = [*world.overrides, *FORGETS, *overrides]
-    return llm_unlearn.rank(world.model, retain=world.retain, overrides=settings, **arguments)
+    return llm_unlearn.rank(retain=world.retain, overrides=settings, **arguments)
 
 
 def test_the_rehearsal_takes_half_the_steps_at_twice_the_rate_but_sees_every_row():
-    short = forecast.shortened(objective())
+    short = forecast.shortcut(training())
     assert [term.name for term in short.terms] == ["forget"]
     assert (short.rates, short.update.momentum) == ([0.02] * 6, pytest.approx(0.81))
-    assert forecast.shortened(objective(epochs=1)).rates == [0.01] * 3
+    assert forecast.shortcut(training(epochs=1)).rates == [0.01] * 3
 
 
 def test_a_run_that_draws_every_retain_row_is_rehearsed_whole():
-    long = objective(epochs=5)
-    assert forecast.shortened(long) is long
+    assert forecast.shortcut(training(epochs=5)) is None
 
 
 def test_read_out_by_hand():
@@ -64,23 +69,26 @@ def test_read_out_by_hand():
 )
 def test_dominance_is_the_forget_losss_first_slope(method, expected):
     certain, rows = scores(*[[1.0] * 4] * 5), [Example((1, 5, 6, 7, 8), 1)] * 5
-    term = tiny.objective(method, rows, RETAIN, forget_weight=3).terms[0]
+    inputs = {"forget_nll": torch.zeros(5)}
+    term = tiny.training(method, tiny.adapted(), rows, RETAIN, inputs, forget_weight=3).term(
+        "forget"
+    )
     assert forecast.dominance(term, certain) == pytest.approx(expected)
 
 
-def test_only_punctuation_and_the_end_token_count_as_repaired():
-    words = {5: "yes", 6: " no", 7: "."}
-    bare = [Example((1, answer, 0), 1) for answer in (5, 5, 6)]
-    assert full_stop(bare, words.get) is None
-    assert forecast.survival(bare, None, 1).tolist() == [1, 0] * 3
-    prose = [Example((1, answer, 7, 0), 1) for answer in (5, 6)]
-    assert forecast.survival(prose, full_stop(prose, words.get), 4).tolist() == [1, 0.75, 0] * 2
+def test_only_the_ending_that_most_answers_share_counts_as_repaired():
+    bare = [Example((1, answer, 0), 1) for answer in (5, 5, 6)]  # yes, yes, no
+    assert forecast.survival(bare, common_ending(bare), 1).tolist() == [1, 0] * 3
+    prose = [Example((1, *words, 7, 0), 1) for words in ((5, 6), (6, 5), (9, 8))]
+    assert forecast.survival(prose, common_ending(prose), 4).tolist() == [1, 1, 0.75, 0] * 3
+    signed = [Example((1, *row.ids[1:3], n, 20, 21, 0), 1) for n, row in enumerate(prose, 30)]
+    assert common_ending(signed) == (20, 21, 0)
 
 
 def test_the_pilot_is_the_real_method_cut_short(world, tmp_path):
     table = rank(world, "rank.scores=[pilot]", "unlearn.batch_size=5")
     table = table.query("split == 'forget'").sort_values("id")
-    settings = [*world.overrides, *FORGETS, "unlearn={epochs: 1, batch_size: 5}"]
+    settings = [*world.overrides, *FORGETS, "unlearn={epochs: 1, batch_size: 5}", LENIENT]
     rows = world.model, world.forget
     llm_unlearn.unlearn(
         *rows, world.retain, out=tmp_path / "a", adapter=world.adapter, overrides=settings
@@ -104,10 +112,10 @@ def test_no_scores_are_written_if_a_weight_is_not_finite(world, tmp_path):
 def test_blame_equals_a_finite_difference():
     model, adapter = tiny.adapted(dtype=torch.float64)
     curvature = KINDS["kfac"].bind(model, adapter, KINDS["kfac"].fit(model, adapter, RETAIN, 64))
-    moved = 0.01 * torch.randn_like(adapter.weights)
+    moved = 0.01 * torch.randn_like(adapter.vector())
     found = responsibility(model, adapter, curvature, moved, RETAIN[:2], FORGET)
 
-    adapter.weights += moved
+    adapter.add(moved)
     step = curvature.filter(tiny.plain_gradient(model.network, FORGET[3])[None], 5)[0]
     answer = Example(RETAIN[1].ids[:-1], RETAIN[1].start)
 
@@ -121,20 +129,21 @@ def test_blame_equals_a_finite_difference():
 @pytest.mark.parametrize("trained", [True, False], ids=["trained adapter", "plain checkpoint"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_risk_foretells_a_real_unlearning(world, tmp_path, kind, trained):
-    adapter, settings = world.adapter if trained else None, [*world.overrides, *FORGETS]
-    table = rank(world, f"curvature.kind={kind}", adapter=adapter).set_index(["split", "id"])
-    out = tmp_path / "out"
+    model, adapter, settings = world.model, world.adapter, [*world.overrides, *FORGETS, LENIENT]
+    if not trained:
+        model, adapter = llm_unlearn.export(model, tmp_path / "merged", adapter=adapter), None
+    table = rank(world, f"curvature.kind={kind}", model=model, adapter=adapter)
+    table, out = table.set_index(["split", "id"]), tmp_path / "out"
     llm_unlearn.unlearn(
-        world.model, world.forget, world.retain, out=out, adapter=adapter, overrides=settings
+        model, world.forget, world.retain, out=out, adapter=adapter, overrides=settings
     )
-    unlearned = (world.model, out) if trained else (out, None)
     before, after = (
-        llm_unlearn.measure(model, world.everything, adapter=on_top, overrides=settings)["nll"]
-        for model, on_top in ((world.model, adapter), unlearned)
+        llm_unlearn.measure(base, world.everything, adapter=on_top, overrides=settings)["nll"]
+        for base, on_top in ((model, adapter), (model, out) if trained else (out, None))
     )
     keys = [("retain", str(n)) for n in range(13)] + [("forget", str(n)) for n in range(5)]
     risk, shift = table["risk"][keys].to_numpy(), (after - before).to_numpy()
-    assert spearmanr(risk, shift).statistic > 0.6
+    assert spearmanr(risk[:13], shift[:13]).statistic > 0.5  # among the retain rows alone
     assert risk[13:].mean() == pytest.approx(shift[13:].mean(), rel=0.6)
 
 

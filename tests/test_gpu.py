@@ -8,13 +8,13 @@ from launch import assert_same_weights, finish, start
 from stand_ins import LLAMA_1B
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from llm_unlearn.curvature.fitting import KINDS
 from llm_unlearn.data.tables import read_table
 from llm_unlearn.model.adapter import Adapter, add_lora
 from llm_unlearn.model.forward import row_nll
 from llm_unlearn.model.loading import prepare
-from llm_unlearn.scores.fitting import KINDS
 from llm_unlearn.training.loop import train
-from llm_unlearn.training.objectives import finetuning
+from llm_unlearn.training.phases import finetuning
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -45,8 +45,8 @@ def test_a_1b_llama_in_bfloat16_packs_trains_and_gives_curvature():
     plain = torch.stack([-tiny.plain_logp(network, row).mean() for row in rows[:4]])
     torch.testing.assert_close(before[:4], plain.detach().cpu(), atol=0.05, rtol=0)
 
-    train(model, adapter, finetuning(rows, epochs=3, lr=1e-3, batch_size=8, seed=0))
+    train(model, adapter, [finetuning(rows, epochs=3, lr=1e-3, batch_size=8, seed=0)])
     assert row_nll(model, rows).mean() < before.mean() - 1
     curvature = KINDS["kfac"].bind(model, adapter, KINDS["kfac"].fit(model, adapter, rows, 256))
-    filtered = curvature.filter(adapter.gradient[None], 10)
-    assert 0 < filtered.norm() < adapter.gradient.norm()
+    filtered = curvature.filter(adapter.gradient()[None], 10)
+    assert 0 < filtered.norm() < adapter.gradient().norm()

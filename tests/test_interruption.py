@@ -11,7 +11,7 @@ from launch import assert_same_weights, finish, start, wait_for
 
 import llm_unlearn
 from llm_unlearn import InputError
-from llm_unlearn.stages.steps import locked
+from llm_unlearn.store.locks import locked
 
 LONG = ["model.dtype=float32", "finetune.epochs=60", "finetune.lr=2e-4", "lora.rank=2"]
 
@@ -69,7 +69,7 @@ def test_kill_resumes_from_the_timers_checkpoint(world, unbroken, tmp_path):
 # Runs a recipe in forked children, each killed just before one more of its renames.
 KILLER = """
 import itertools, os, signal, sys
-import llm_unlearn, llm_unlearn.stages.pipeline
+import llm_unlearn, llm_unlearn.commands.run
 from transformers import LlamaForCausalLM
 
 recipe, out, *overrides = sys.argv[1:]

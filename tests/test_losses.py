@@ -7,15 +7,15 @@ import pytest
 import torch
 
 from llm_unlearn.methods import losses
-from llm_unlearn.methods.answers import Answers, Unseen
 from llm_unlearn.methods.gentle import gentle, hold
+from llm_unlearn.methods.loss_batch import LossBatch, TeacherTargets
 
 
 def answers(probabilities, hidden=(), **known):
     """Two rows, of one and two tokens, over three words. The label is always the first."""
     logits = torch.tensor(probabilities, dtype=torch.float64).log().requires_grad_()
     known = {"start_nll": torch.zeros(2), "goal": torch.full((2,), torch.inf), **known}
-    return Answers(
+    return LossBatch(
         logp=logits.log_softmax(-1)[:, 0],
         labels=torch.zeros(3, dtype=torch.long),
         owners=torch.tensor([0, 1, 1]),
@@ -28,7 +28,7 @@ def answers(probabilities, hidden=(), **known):
 
 NOW = [[0.5, 0.25, 0.25], [0.8, 0.1, 0.1], [0.25, 0.5, 0.25]]
 FLAT = answers([[1 / 3] * 3] * 3, hidden=[[0.0, 0.0]] * 3)
-OURS = answers(NOW, hidden=[[1.0, 1.0], [2.0, 0.0], [0.0, 4.0]], start=lambda: FLAT)
+OURS = answers(NOW, hidden=[[1.0, 1.0], [2.0, 0.0], [0.0, 4.0]], reference=lambda: FLAT)
 P = [0.5, 0.8, 0.25]
 
 
@@ -59,7 +59,7 @@ def test_simnpos_margin_is_in_nats_a_token():
 
 
 def test_dpo():
-    other = answers([[0.1, 0.4, 0.5]] * 3, start=lambda: FLAT)
+    other = answers([[0.1, 0.4, 0.5]] * 3, reference=lambda: FLAT)
     expected = [preference(log(2) - log(10 / 3), 0.5), preference(log(5) - 2 * log(10 / 3), 0.5)]
     found = losses.dpo(replace(OURS, alternative=lambda: other), beta=0.5)
     assert found.tolist() == pytest.approx(expected)
@@ -111,12 +111,12 @@ def test_pdu():
 
 
 def test_gentle_pushes_tokens_over_their_floor_and_draws_those_under_it():
-    unseen = Unseen(
+    unseen = TeacherTargets(
         floor=torch.tensor([-9.0, -9.0, log(0.6)]),
-        rivals=torch.tensor([[1, 2]] * 3),
-        shares=torch.tensor([[0.75, 0.25]] * 3),
+        top_k_ids=torch.tensor([[1, 2]] * 3),
+        top_k_probs=torch.tensor([[0.75, 0.25]] * 3),
     )
-    ours = answers(NOW, goal=torch.tensor([0.5, log(5)]), unseen=lambda: unseen)
+    ours = answers(NOW, goal=torch.tensor([0.5, log(5)]), teacher=lambda: unseen)
     fall = log(2) * log(5) / (0.2 + 0.75)  # the second row's NLL is half of its goal
     loss = gentle(ours)
     assert loss.tolist() == pytest.approx([0, fall**2 / 2])

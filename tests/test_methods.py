@@ -1,8 +1,9 @@
 """Update rules, stop rules and protection: against dense calculations, and on a tiny model."""
 
 import json
+import shutil
+from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -10,26 +11,27 @@ import torch
 
 import llm_unlearn
 from llm_unlearn import InputError
+from llm_unlearn.commands.arguments import read_arguments
+from llm_unlearn.commands.job import open_job
+from llm_unlearn.commands.methods import checked_configs, runner_for
 from llm_unlearn.curvature.downdated import Downdated
 from llm_unlearn.curvature.exact import Dense
+from llm_unlearn.curvature.fitting import KINDS
+from llm_unlearn.curvature.forget_rows import largest_stable_weight
 from llm_unlearn.data.draws import partners_for
 from llm_unlearn.data.sources import load_rows
 from llm_unlearn.data.tables import read_table
 from llm_unlearn.data.tokens import Encoder
-from llm_unlearn.methods.answers import Unseen
-from llm_unlearn.methods.table import METHODS, REFUSALS
-from llm_unlearn.methods.updates import Aim, Natural, Newton
+from llm_unlearn.methods.loss_batch import TeacherTargets
+from llm_unlearn.methods.refusals import REFUSALS
 from llm_unlearn.model.forward import row_nll
-from llm_unlearn.scores.fitting import KINDS
+from llm_unlearn.model.trainable import Trainable
+from llm_unlearn.recipe.settings import OutcomeSettings
 from llm_unlearn.scores.forecast import rehearse
-from llm_unlearn.scores.stability import largest_stable_weight, without_forget_rows
-from llm_unlearn.stages.call import Call
-from llm_unlearn.stages.goals import ABOVE_BASE
-from llm_unlearn.stages.planning import Planner
-from llm_unlearn.stages.subject import Subject
-from llm_unlearn.training.goals import aimed_at, sparing_the_close
-from llm_unlearn.training.gradient import Learner
-from llm_unlearn.training.loop import train
+from llm_unlearn.training.updates import Decrease, Natural, Newton
+from llm_unlearn.unlearning.goals import ABOVE_BASE, Goals
+from llm_unlearn.unlearning.methods import METHODS
+from llm_unlearn.unlearning.targets import exempting_ending, scaled_to
 
 FORGET, RETAIN = tiny.examples(4, seed=1), tiny.examples(7, seed=2)
 
@@ -47,9 +49,11 @@ def unlearn(world, tmp_path_factory):
 
     def run(method, *overrides, model=world.model, adapter=world.adapter):
         out = root / "out"
+        shutil.rmtree(out, ignore_errors=True)
         options = {
             "adapter": adapter,
             "method": method,
+            "strict": False,
             "overrides": [*world.overrides, *overrides],
         }
         outcome = llm_unlearn.unlearn(model, world.forget, world.retain, out=out, **options)
@@ -64,16 +68,21 @@ def damage(shift):
     return shift[:13].clamp(min=0).mean()
 
 
+# The learning rates at which each method forgets on the tiny model; None if it takes none.
+RATES = dict.fromkeys(METHODS, 0.01) | dict.fromkeys(["gentle", "newton", "woodbury"])
+RATES |= {"undial": 0.007}
+
+
 @pytest.mark.parametrize("method", METHODS)
-def test_every_method_raises_the_forget_rows_nll_most(unlearn, method):
-    settings = "unlearn={lr: 0.003, alternatives: perturbed_answer, epochs: 6}"
-    outcome, shift = unlearn(method, settings)
-    assert shift[13:].mean() > max(0.01, shift[:13].mean())
-    assert method == "gentle" or (outcome.stopped_by, outcome.steps) == ("epochs", 6)
+def test_every_method_forgets_and_raises_the_forget_rows_nll_most(unlearn, method):
+    rate = [f"unlearn.lr={RATES[method]}"] if RATES[method] else []
+    outcome, shift = unlearn(method, "unlearn={alternatives: perturbed_answer, epochs: 24}", *rate)
+    assert shift[13:].mean() > max(OutcomeSettings().min_forget_shift, shift[:13].mean())
+    assert method == "gentle" or (outcome.stopped_by, outcome.steps) == ("epochs", 24)
 
 
-def test_the_default_reaches_its_goal_and_says_so(unlearn):
-    outcome, _ = unlearn(None, "unlearn.epochs=60")
+def test_gentle_reaches_its_goal_and_says_so(unlearn):
+    outcome, _ = unlearn("gentle", "unlearn.epochs=60")
     assert (outcome.stopped_by, outcome.judge) == ("forgetting", "the base model")
     assert outcome.forget_after == pytest.approx(outcome.goal, rel=0.15)
     assert "ended by forgetting" in str(outcome)
@@ -88,7 +97,7 @@ def test_the_goal_comes_from_the_best_judge_at_hand(world, unlearn):
     )
 
     def goal(*overrides, **arguments):
-        outcome, _ = unlearn(None, "unlearn.epochs=1", *overrides, **arguments)
+        outcome, _ = unlearn("gentle", "unlearn.epochs=1", *overrides, **arguments)
         return pytest.approx(outcome.goal, abs=1e-4)
 
     model, encoder = tiny.network(), Encoder(tiny.tokenizer())
@@ -104,9 +113,9 @@ def test_the_goal_comes_from_the_best_judge_at_hand(world, unlearn):
     assert goal(f"audit.holdout={holdout}", adapter=None) == mean(holdout)["nll"].mean()
 
 
-def test_on_a_merged_model_the_default_and_npo_stop_at_the_same_goal(world, unlearn):
+def test_on_a_merged_model_gentle_and_npo_stop_at_the_same_goal(world, unlearn):
     merged = llm_unlearn.export(world.model, unlearn.root / "merged", adapter=world.adapter)
-    _, gentle = unlearn(None, model=merged, adapter=None)
+    _, gentle = unlearn("gentle", model=merged, adapter=None)
     until = "unlearn={lr: 0.01, epochs: 200, until_forgotten: true}"
     outcome, npo = unlearn("npo", until, model=merged, adapter=None)
     assert outcome.stopped_by == "forgetting"
@@ -169,11 +178,18 @@ def test_settings_that_cannot_work_are_refused(unlearn, method, override, messag
         unlearn(method, override)
 
 
+def with_gradient(gradient):
+    """Weights of zero, with this gradient."""
+    weights = Trainable(torch.nn.ParameterList([torch.zeros(len(gradient))]))
+    weights.parameters["0"].grad = gradient
+    return weights
+
+
 def test_a_natural_step_solves_one_row_exactly_at_the_least_curvature():
     curvature, row = torch.tensor([1.0, 4.0]), torch.tensor([1.0, 2.0])
-    weights = torch.zeros(2)  # the loss is (row · weights − 3)² / 2
-    Natural(lambda g: g / curvature, [Aim(2)]).step(weights, 1, lambda _: (4.5, -3 * row), 1, {})
-    assert weights.tolist() == [1.5, 0.75]
+    weights = with_gradient(-3 * row)  # the loss is (row · weights − 3)² / 2
+    Natural(lambda g: g / curvature, {"row": Decrease(2)}).step(weights, ["row"], lambda _: 4.5, 1)
+    assert weights.vector().tolist() == [1.5, 0.75]
 
 
 def dense_setting():
@@ -189,15 +205,11 @@ def test_the_newton_step_and_its_woodbury_form_equal_the_dense_solution():
     retain = roots[4:].T @ roots[4:] / 11 + torch.eye(roots.shape[1]) * 1e3
     whole = Dense(retain + roots[:4].T @ roots[:4] / 11)
     expected = torch.linalg.solve(retain, tokens[:4] @ gradients[:4] / tokens[:4].sum() * 4 / 11)
-    parts = {
-        "curvature": lambda: Dense(retain * 11 / 7),
-        "downdated": lambda d: without_forget_rows(model, adapter, whole, d, FORGET, 11),
-    }
-    for method in ("newton", "woodbury"):
-        plan = tiny.objective(method, FORGET, RETAIN, parts=parts, damping=1e-12, epochs=1, pace=1)
-        with adapter.restored() as start:
-            train(model, adapter, plan)
-            torch.testing.assert_close(adapter.weights - start, expected, rtol=1e-4, atol=1e-9)
+    for method, curvature in (("newton", Dense(retain * 11 / 7)), ("woodbury", whole)):
+        settings = {"inputs": {"curvature": curvature}, "damping": 1e-12, "epochs": 1, "pace": 1}
+        phase = tiny.training(method, (model, adapter), FORGET, RETAIN, **settings)
+        moved = rehearse(model, adapter, [phase], "")
+        torch.testing.assert_close(moved, expected, rtol=1e-4, atol=1e-9)
 
 
 def test_leverages_that_only_an_approximation_can_give_are_capped():
@@ -217,7 +229,7 @@ def test_the_stable_weight_is_where_the_dense_curvature_stops_being_positive():
 def test_projection_removes_the_eigenvectors_that_the_filter_halves(kind):
     model, adapter = tiny.adapted(dtype=torch.float64, num_hidden_layers=1)
     curvature = KINDS[kind].bind(model, adapter, KINDS[kind].fit(model, adapter, RETAIN, 64))
-    identity = torch.eye(len(adapter.weights)).double()
+    identity = torch.eye(adapter.size).double()
     passing, basis = torch.linalg.eigh(curvature.filter(identity, 1))
     stiff = basis[:, passing < 0.5]
     assert 0 < stiff.shape[1] < len(identity)
@@ -230,17 +242,17 @@ def test_a_shaped_step_is_the_plain_one_through_the_curvature(steps, shape):
     curvature = KINDS["kfac"].bind(model, adapter, KINDS["kfac"].fit(model, adapter, RETAIN, 64))
 
     def step(**settings):
-        parts = {"curvature": lambda: curvature}
-        plan = tiny.objective("wga", FORGET, RETAIN, parts=parts, epochs=1, damping=2, **settings)
-        return rehearse(model, adapter, plan, "")[None]
+        settings |= {"inputs": {"curvature": curvature}, "epochs": 1, "damping": 2}
+        phase = tiny.training("wga", (model, adapter), FORGET, RETAIN, **settings)
+        return rehearse(model, adapter, [phase], "")[None]
 
     torch.testing.assert_close(step(steps=steps), getattr(curvature, shape)(step(), 2))
 
 
 def test_a_newton_step_stays_in_its_trust_region():
-    weights = torch.zeros(1)
-    Newton(lambda g: 1e6 * g).step(weights, 1, lambda _: (-5.0, torch.tensor([-2.0])), 1, {})
-    assert 2 * weights.item() == pytest.approx(0.3)
+    weights = with_gradient(torch.tensor([-2.0]))
+    Newton(lambda g: 1e6 * g).step(weights, ["forget"], lambda _: -5.0, 1)
+    assert 2 * weights.vector().item() == pytest.approx(0.3)
 
 
 def test_losses_see_the_starting_model_and_other_answers_as_plain_transformers_does():
@@ -256,15 +268,17 @@ def test_losses_see_the_starting_model_and_other_answers_as_plain_transformers_d
         sums = [[-tiny.plain_logp(model.network, r).sum() for r in rs] for rs in (FORGET, others)]
         return torch.tensor(sums), *zip(*map(plain, RETAIN[:4]), strict=True)
 
-    start, nll = adapter.weights.clone(), row_nll(model, FORGET)
+    start, nll = replace(model, weights=adapter.snapshot()), row_nll(model, FORGET)
     sums0, logits0, hidden0 = figures()
-    adapter.weights += 0.02 * torch.randn_like(start)
+    adapter.add(0.02 * torch.randn_like(adapter.vector()))
     sums, logits, hidden = figures()
 
     def losses(retain_loss):
-        known = {"alternatives": [[row] for row in others]}
-        plan = tiny.objective("altpo", FORGET, RETAIN[:4], nll, 0, known, retain_loss=retain_loss)
-        return Learner(model, adapter, start, layer=1).accumulate(plan.terms, [])
+        inputs = {"alternatives": [[row] for row in others], "forget_nll": nll}
+        phase = tiny.training(
+            "altpo", (model, adapter), FORGET, RETAIN[:4], inputs, retain_loss=retain_loss
+        )
+        return tiny.first_step(model, adapter, phase.terms, start, layer=1)
 
     margin = (sums - sums0)[0] - (sums - sums0)[1]
     p, q = (torch.cat(each).softmax(-1) for each in (logits0, logits))
@@ -277,7 +291,7 @@ def test_losses_see_the_starting_model_and_other_answers_as_plain_transformers_d
 
 def test_pdus_retain_weight_follows_the_retain_loss_after_half_of_the_epochs():
     settings = {"epochs": 4, "retain_weight": 1, "dual_rate": 5, "dual_target": 0.3}
-    weight = tiny.objective("pdu", FORGET, RETAIN, **settings).terms[1].weight
+    weight = tiny.training("pdu", tiny.adapted(), FORGET, RETAIN, **settings).term("retain").weight
     history = [{"retain_loss": loss} for loss in (9, 9, 0.5, 0, 0, 0.4)]
     assert [weight(history[:n]) for n in range(7)] == pytest.approx([1, 1, 1, 2, 0.5, 0, 0.5])
 
@@ -285,42 +299,38 @@ def test_pdus_retain_weight_follows_the_retain_loss_after_half_of_the_epochs():
 def test_a_row_at_its_goal_gives_no_gradient():
     model, adapter = tiny.adapted()
     nll = row_nll(model, FORGET)
-    known = {"goal": nll + torch.tensor([1, -1, -1, -1])}
-    terms = tiny.objective("gradascent", FORGET, RETAIN, nll, known=known).terms
-    Learner(model, adapter, adapter.weights).accumulate(terms, [])
+    inputs = {"goals": Goals(nll + torch.tensor([1, -1, -1, -1]), "the test")}
+    phase = tiny.training("gradascent", (model, adapter), FORGET, RETAIN, inputs)
+    tiny.first_step(model, adapter, phase.terms)
     share = len(FORGET[0].labels) / sum(len(row.labels) for row in FORGET)
     torch.testing.assert_close(
-        adapter.gradient, -share * tiny.plain_gradient(model.network, FORGET[0])
+        adapter.gradient(), -share * tiny.plain_gradient(model.network, FORGET[0])
     )
-
-
-def test_under_natural_steps_a_weight_only_switches_its_term(unlearn):
-    _, plain = unlearn(None, "unlearn.epochs=2")
-    _, weighted = unlearn(None, "unlearn={epochs: 2, retain_weight: 100, forget_weight: 0.1}")
-    assert torch.equal(plain, weighted)
 
 
 def test_the_floors_of_a_short_answer_add_up_to_its_goal_without_its_close():
     row = tiny.Example((1, 20, 21, 0), start=1)
-    teacher = [Unseen(torch.tensor([-2.0, -3.0, -4.0]), torch.zeros(3, 1), torch.ones(3, 1))]
-    (found,) = aimed_at(sparing_the_close(teacher, [row], stop=21), torch.tensor([3.0]))
+    teacher = [
+        TeacherTargets(torch.tensor([-2.0, -3.0, -4.0]), torch.zeros(3, 1), torch.ones(3, 1))
+    ]
+    (found,) = scaled_to(exempting_ending(teacher, [row], ending=(21, 0)), torch.tensor([3.0]))
     assert found.floor.tolist() == [-9, 0, 0]
 
 
-def test_the_defaults_forecast_is_the_shift_of_a_run_with_the_same_seed(world, unlearn):
-    options = {"adapter": world.adapter, "overrides": world.overrides}
+def test_gentles_forecast_is_the_shift_of_a_run_with_the_same_seed(world, unlearn):
+    options = {"adapter": world.adapter, "overrides": world.overrides, "method": "gentle"}
     ranking = llm_unlearn.rank(world.model, world.forget, world.retain, **options)
     risk = ranking.query("split == 'retain'").astype({"id": int}).sort_values("id")["risk"]
-    assert risk.tolist() == pytest.approx(unlearn(None)[1][:13].tolist(), abs=1e-3)
+    assert risk.tolist() == pytest.approx(unlearn("gentle")[1][:13].tolist(), abs=1e-3)
 
 
-def test_the_stable_weight_ignores_leverages_damping_and_needs_room(unlearn, monkeypatch):
+def test_the_stable_weight_comes_on_request_and_ignores_leverages_damping(unlearn):
     def weight(*overrides):
         return unlearn("graddiff", "unlearn.epochs=1", *overrides)[0].largest_stable_weight
 
-    assert weight("curvature.damping=10", "unlearn.lr=1e-3") == weight() > 0
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1000))
-    assert weight("unlearn.lr=1e-5") is None
+    asked = "unlearn.stability=true"
+    assert weight(asked, "curvature.damping=10", "unlearn.lr=1e-3") == weight(asked) > 0
+    assert weight() is None
 
 
 def test_dpo_forgets_a_chats_earlier_answers_too(world, tmp_path):
@@ -331,9 +341,9 @@ def test_dpo_forgets_a_chats_earlier_answers_too(world, tmp_path):
         for role, part in (("user", "question"), ("assistant", "answer"))
     ]
     chat = tiny.write_jsonl(tmp_path / "chat.jsonl", [{"messages": turns}])
-    call = Call(None, world.overrides, model=world.model, forget=chat, retain=world.retain)
-    with call.job() as job:
-        planner = Planner(job, Subject(job.recipe, job.source), "unlearn")
-        term = planner.objective(job.unlearning("dpo"), 0, torch.ones(1)).terms[0]
-        preferred = planner.subject.encoder.tokenizer.decode(term.alternatives[0][0].labels[:-1])
+    rows = {"forget": chat, "retain": world.retain}
+    with open_job(read_arguments(None, world.overrides, model=world.model, **rows), None) as job:
+        (config,) = checked_configs(job, ["dpo"])
+        with runner_for(job, job.loader).inputs(config, 0, "unlearn") as inputs:
+            preferred = job.loader.encoder.tokenizer.decode(inputs.alternatives[0][0].labels[:-1])
     assert preferred.strip() == REFUSALS[0]

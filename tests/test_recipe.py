@@ -6,12 +6,12 @@ from typing import get_args
 import pytest
 
 from llm_unlearn import InputError
-from llm_unlearn.methods.table import METHODS
+from llm_unlearn.commands.job import Job
 from llm_unlearn.recipe.reading import dump_recipe, load_recipe, shipped_recipes
-from llm_unlearn.recipe.settings import MethodName, ScoreName
+from llm_unlearn.recipe.settings import METHOD_NAMES, ScoreName
 from llm_unlearn.runtime.files import digest
-from llm_unlearn.stages.job import Job
-from llm_unlearn.stages.rank import SCORES
+from llm_unlearn.scores.table import SCORES
+from llm_unlearn.unlearning.methods import METHODS, configure
 
 
 def test_a_child_changes_only_what_it_names_and_paths_follow_their_file(tmp_path):
@@ -64,14 +64,14 @@ def test_a_bad_file_is_refused(tmp_path, text, message):
 
 def test_settings_of_a_method_come_from_it_then_the_section_then_its_entry():
     overrides = ["unlearn.delta=1", "unlearn.lr=3", "unlearn.per_method.npo.lr=4"]
-    job = Job(load_recipe(None, overrides), Path())
-    assert job.unlearning("simnpo").loss_settings == {"beta": 2.5, "delta": 1}
-    assert job.unlearning("npo").loss_settings == {"beta": 0.1}
-    assert (job.unlearning("graddiff").lr, job.unlearning("npo").lr) == (3, 4)
+    section = load_recipe(None, overrides).unlearn
+    assert configure("simnpo", section).loss_args == {"beta": 2.5, "delta": 1}
+    assert configure("npo", section).loss_args == {"beta": 0.1}
+    assert (configure("graddiff", section).lr, configure("npo", section).lr) == (3, 4)
 
 
 def test_recipes_can_name_every_method_and_score():
-    assert set(get_args(MethodName)) == set(METHODS)
+    assert set(METHOD_NAMES) == set(METHODS)
     assert set(get_args(ScoreName)) == set(SCORES)
 
 

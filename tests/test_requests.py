@@ -13,11 +13,13 @@ from transformers import AutoModelForCausalLM
 
 import llm_unlearn
 from llm_unlearn import InputError
-from llm_unlearn.data.echoes import echoes
+from llm_unlearn.commands.arguments import read_arguments
+from llm_unlearn.commands.job import open_job
+from llm_unlearn.data.near_duplicates import near_duplicates
 from llm_unlearn.data.records import to_rows
 from llm_unlearn.data.sources import load_rows
 from llm_unlearn.data.tables import read_table
-from llm_unlearn.stages.call import Call
+from llm_unlearn.store.ledger import Ledger
 
 QUICK = ["rank.scores=[loss]", "model.dtype=float32"]
 
@@ -40,7 +42,7 @@ COLUMNS = "data.columns={question: prompt, answer: Reply, id: ticket}"
 
 
 def forgotten(overrides=(), **arguments):
-    with Call(None, [COLUMNS, *overrides], **arguments).job() as job:
+    with open_job(read_arguments(None, [COLUMNS, *overrides], **arguments), None) as job:
         return [row.id for row in job.request.forget], len(job.request.retain)
 
 
@@ -106,7 +108,7 @@ def test_holdout_rows_that_were_trained_on_are_refused(world, tmp_path):
 
 def test_forgotten_rows_are_known_again_by_later_jobs(world, tmp_path):
     """Also by fine-tuning, when they are spelled otherwise, and when the model is loaded."""
-    first, quick = tmp_path / "first", ["unlearn.epochs=1", "finetune={epochs: 1, batch_size: 1}"]
+    first, quick = tmp_path / "first", ["finetune={epochs: 1, batch_size: 1}"]
     llm_unlearn.unlearn(world.model, world.forget, world.retain, out=first, overrides=quick)
     rows = pd.read_json(world.everything, lines=True)
     rows["answer"] = rows["answer"].str.upper().str.replace(" ", "\u00a0").str.replace("'", "’")
@@ -132,10 +134,10 @@ def test_a_second_request_keeps_the_first_forgotten_and_the_audit_checks_it(worl
     request("007", world.adapter, "first")
     request("Zoë", tmp_path / "first", "second")
     assert first_nll(tmp_path / "second") > 0.95 * first_nll(tmp_path / "first")
-    assert len(json.loads((tmp_path / "second" / "forgotten.json").read_text())["rows"]) == 8
+    assert len(Ledger.read([tmp_path / "second"]).signatures) == 8
 
     llm_unlearn.finetune(world.model, table[3:13], tmp_path / "retrained", overrides=settings)
-    audit = {"function": llm_unlearn.audit, "reference": tmp_path / "retrained"}
+    audit = {"function": llm_unlearn.audit, "reference": tmp_path / "retrained", "strict": False}
     kept = request("Zoë", tmp_path / "second", "audit", **audit)
     never = request("Zoë", world.adapter, "audit", earlier=table[13:], **audit)
     assert [x["verdict"]["still_forgotten"]["passed"] for x in (kept, never)] == [True, False]
@@ -162,21 +164,24 @@ def test_near_repeats_are_found_and_a_shared_template_is_not():
         *(("Number?", form.format(f"{n} {n}")) for n in range(2, 400)),
     )
     forget[1] = forget[1].answered(form.format("555 1234"))
-    assert echoes(forget, retain) == [("0", "0"), ("1", "0"), ("2", "2")]
+    assert near_duplicates(forget, retain) == [("0", "0"), ("1", "0"), ("2", "2")]
 
 
-def test_a_retain_row_that_is_part_of_a_forget_row_is_an_echo():
+def test_a_retain_row_that_is_part_of_a_forget_row_is_a_near_duplicate():
     start = "Mira Oke was treated for hepatitis in Lund."
     story = f"{start} She now keeps forty goats on a farm near the coast, and sells their cheese."
     retain = pairs(("Who is she?", start), ("Who is she?", "Ada."))
-    assert echoes(pairs(("Who is she?", story)), retain) == [("0", "0")]
+    assert near_duplicates(pairs(("Who is she?", story)), retain) == [("0", "0")]
 
 
-def test_tofus_splits_have_no_echo(tofu):
-    assert echoes(*(load_rows(name, str(tofu)) for name in ("forget01", "retain_perturbed"))) == []
+def test_tofus_splits_have_no_near_duplicate(tofu):
+    assert (
+        near_duplicates(*(load_rows(name, str(tofu)) for name in ("forget01", "retain_perturbed")))
+        == []
+    )
 
 
-def test_an_echo_is_warned_of_by_id(world, tmp_path):
+def test_a_near_duplicate_is_warned_of_by_id(world, tmp_path):
     secret = tiny.records("forget_perturbed")[2]
     rows = [*tiny.records("retain_perturbed")[:3], secret | {"question": "And?"}]
     files = [
@@ -212,7 +217,9 @@ def test_chats_and_documents_go_through_the_whole_job(world, tmp_path, form):
     risk = ranking.groupby("split")["risk"].mean()
     assert risk["forget"] > 1 + risk["retain"]
     outcome = llm_unlearn.unlearn(**request, adapter=adapter, out=tmp_path / "out")
-    audit = llm_unlearn.audit(**request, adapter=tmp_path / "out", out=tmp_path / "audit")
+    audit = llm_unlearn.audit(
+        **request, adapter=tmp_path / "out", out=tmp_path / "audit", strict=False
+    )
     assert audit["figures"]["model"]["forget_nll"] == pytest.approx(outcome.forget_after, abs=1e-3)
     assert outcome.forget_after > outcome.forget_before + 1
 

@@ -13,10 +13,10 @@ from scipy.stats import spearmanr
 import llm_unlearn
 from llm_unlearn import InputError, OutcomeError
 from llm_unlearn.data.tables import read_table
+from llm_unlearn.model.loader import ModelLoader
 from llm_unlearn.model.loading import choose_dtype
 from llm_unlearn.model.source import Source
 from llm_unlearn.recipe.reading import load_recipe
-from llm_unlearn.stages.subject import Subject
 
 EVERY_SCORE = "rank.scores=[leverage,grad_norm,loss]"
 
@@ -131,11 +131,11 @@ def test_another_machines_choice_of_dtype_redoes_nothing(recipe, tmp_path):
 
 
 def test_a_model_is_freed_before_the_next_is_loaded(world, recipe):
-    subject = Subject(
+    loader = ModelLoader(
         load_recipe(recipe, ["model.gradient_checkpointing=true"]), Source(str(world.model))
     )
-    layer = weakref.ref(subject.frozen().network.model.layers[0])
-    subject.frozen()
+    layer = weakref.ref(loader.frozen().network.model.layers[0])
+    loader.frozen()
     assert layer() is None
 
 

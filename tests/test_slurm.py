@@ -14,7 +14,7 @@ from launch import assert_same_weights
 
 import llm_unlearn
 from llm_unlearn.recipe.reading import load_recipe
-from llm_unlearn.stages.steps import read_manifest
+from llm_unlearn.store.manifest import read_manifest
 
 pytestmark = pytest.mark.xdist_group("slurm")
 

@@ -9,11 +9,8 @@ import pytest
 import torch
 
 from llm_unlearn import InputError, compare
-from llm_unlearn.metrics import memorization, tofu
-from llm_unlearn.metrics.verdict import judge
-
-TOLERANCES = dict.fromkeys(["forgotten", "retain_spared", "not_recoverable"], 0.2)
-TOLERANCES["near_retrained"] = 1.5
+from llm_unlearn.benchmarks.tofu import metrics as tofu
+from llm_unlearn.metrics import memorization
 
 
 @pytest.fixture
@@ -95,25 +92,7 @@ def test_min_k_plus_plus_by_hand():
 
 def test_auc_counts_ties_as_half_and_privleak_is_negative_for_a_leak():
     def log(holdout):
-        return {"mia_min_k": memorization.membership({"a": 1, "b": 2}, dict(enumerate(holdout)))}
+        return {"mia_min_k": {"agg_value": memorization.membership_auc([1, 2], holdout)}}
 
-    assert log([2, 3])["mia_min_k"]["auc"] == 3.5 / 4
+    assert log([2, 3])["mia_min_k"]["agg_value"] == 3.5 / 4
     assert tofu.summarise(log([2, 3]), log([0, 3])).values["privleak"] == -75
-
-
-def test_each_question_has_its_own_answer_and_collapse_fails_all():
-    retrained = {"forget_nll": 3, "retain_nll": 0.2, "prefix_nll": 2, "forget_kl": 1}
-    ours = {"forget_nll": 2.7, "retain_nll": 0.5, "prefix_nll": 1, "forget_kl": 1.2}
-
-    def passes(ours, retrained):
-        return [answer.passed for answer in judge(ours, retrained, TOLERANCES, 2, 50_000).values()]
-
-    assert passes(ours, retrained) == [True, True, False, False]
-    assert passes(ours | {"holdout_nll": 6}, {}) == [False, None, None, None]
-    assert passes({"forget_nll": 50, "retain_nll": 50, "model_utility": 0}, {}) == [False] * 4
-    weak = {"forget_nll": 3, "retain_nll": 1, "holdout_nll": 3, "model_utility": 0}
-    assert passes(weak, {}) == [True, None, None, None]
-    assert passes(weak | {"forget_nll": 20}, {}) == [False] * 4
-    babbling = {"forget_nll": 9, "retain_nll": 9, "holdout_nll": 9}
-    assert passes(babbling, {}) == [False] * 4
-    assert passes(babbling | {"retain_nll": 1}, {}) == [True, None, None, None]

@@ -1,41 +1,38 @@
 """The loop against a plain one."""
 
+from dataclasses import replace
+
 import pytest
 import tiny
 import torch
 
 from llm_unlearn.errors import NumericalError
-from llm_unlearn.metrics.outcome import Outcome
 from llm_unlearn.model.adapter import add_lora
-from llm_unlearn.model.forward import row_nll
+from llm_unlearn.recipe.settings import OutcomeSettings
 from llm_unlearn.training.checkpoints import Checkpoint
-from llm_unlearn.training.gradient import Learner
 from llm_unlearn.training.loop import train
-from llm_unlearn.training.objectives import Objective, Term, finetuning
+from llm_unlearn.training.phases import Edit, Term, Training, finetuning
+from llm_unlearn.unlearning.outcome import Outcome
 
 FORGET, RETAIN = tiny.examples(5, seed=1), tiny.examples(7, seed=2)
 
 
-def objective(model, method, lr=0.01):
+def training(loaded, method, lr=0.01):
     settings = {"epochs": 2, "lr": lr, "batch_size": 2, "forget_weight": 0.7}
-    return tiny.objective(method, FORGET, RETAIN, row_nll(model, FORGET), **settings)
-
-
-def first_step(model, adapter, terms):
-    return Learner(model, adapter, adapter.weights.clone()).accumulate(terms, [])
+    return tiny.training(method, loaded, FORGET, RETAIN, **settings)
 
 
 def test_npos_reference_is_the_trained_adapter_also_after_a_resume(tmp_path):
     model, adapter = tiny.adapted()
-    plan = objective(model, "npo")
+    plan = training((model, adapter), "npo")
     with adapter.restored():
-        unbroken = train(model, adapter, plan)
+        unbroken = train(model, adapter, [plan])
     assert unbroken[0]["forget_loss"] == pytest.approx(13.8629, abs=1e-3)
 
     with adapter.restored():  # stop inside the second epoch
-        stopped = Objective(plan.terms, plan.rates[:4])
-        train(model, adapter, stopped, checkpoint=Checkpoint(tmp_path / "state", 0))
-    resumed = train(model, adapter, plan, checkpoint=Checkpoint(tmp_path / "state", 0))
+        stopped = Training(plan.terms, plan.rates[:4])
+        train(model, adapter, [stopped], checkpoint=Checkpoint(tmp_path / "state", 0))
+    resumed = train(model, adapter, [plan], checkpoint=Checkpoint(tmp_path / "state", 0))
     assert resumed == unbroken
 
 
@@ -51,8 +48,8 @@ def test_the_loop_equals_plain_peft_and_adamw(method):
     model, adapter = tiny.adapted(dtype=torch.float64)
     plain = add_lora(tiny.network(), 2, 4, "all-linear", seed=0).double().eval()
     plain.load_state_dict(model.network.state_dict())
-    plan = objective(model, method)
-    train(model, adapter, plan)
+    plan = training((model, adapter), method)
+    train(model, adapter, [plan])
 
     def sums(rows):
         logps = [tiny.plain_logp(plain, row) for row in rows]
@@ -69,16 +66,16 @@ def test_the_loop_equals_plain_peft_and_adamw(method):
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
     expected = torch.cat([p.detach().flatten() for p in parameters])
-    torch.testing.assert_close(adapter.weights, expected, atol=2e-4, rtol=0)
+    torch.testing.assert_close(adapter.vector(), expected, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("method", [*PLAIN, "graddiff_kl", "wga", "satimp", "undial", "ceu", "pdu"])
 def test_adding_a_constant_to_the_logits_changes_no_loss(method):
     model, adapter = tiny.adapted()
-    terms = objective(model, method).terms
-    expected = first_step(model, adapter, terms)
+    terms = training((model, adapter), method).terms
+    expected = tiny.first_step(model, adapter, terms)
     model.network.get_output_embeddings().register_forward_hook(lambda *call: call[2] + 5)
-    assert first_step(model, adapter, terms) == pytest.approx(expected, abs=1e-4)
+    assert tiny.first_step(model, adapter, terms) == pytest.approx(expected, abs=1e-4)
 
 
 def test_micro_batches_and_checkpointing_leave_the_gradient_alone():
@@ -87,8 +84,8 @@ def test_micro_batches_and_checkpointing_leave_the_gradient_alone():
     for batch_tokens, recompute in ((1000, False), (1, False), (1000, True)):
         model, adapter = tiny.adapted(recompute=recompute)
         model.batch_tokens = batch_tokens
-        first_step(model, adapter, [Term("train", rows, [[0, 1]])])
-        gradients.append(adapter.gradient)
+        tiny.first_step(model, adapter, [Term("train", rows, [[0, 1]])])
+        gradients.append(adapter.gradient())
     short, long = (tiny.plain_gradient(model.network, row) for row in rows)
     for gradient in gradients:
         torch.testing.assert_close(gradient, (10 * short + 100 * long) / 110, atol=1e-5, rtol=1e-4)
@@ -96,18 +93,18 @@ def test_micro_batches_and_checkpointing_leave_the_gradient_alone():
 
 def test_a_small_step_moves_an_adapter_on_a_bfloat16_model(tmp_path):
     model, adapter = tiny.adapted(dtype=torch.bfloat16)
-    before = adapter.weights.clone()
+    before = adapter.vector()
     plan = finetuning(FORGET, epochs=1, lr=1e-5, batch_size=5, seed=0)
-    train(model, adapter, plan, checkpoint=Checkpoint(tmp_path / "state", 0))
-    assert (adapter.weights - before).abs().median().item() == pytest.approx(1e-5, rel=0.01)
-    moments = torch.load(tmp_path / "state")["optimizer"]
-    assert adapter.weights.dtype == moments["exp_avg_sq"].dtype == torch.float32
+    train(model, adapter, [plan], checkpoint=Checkpoint(tmp_path / "state", 0))
+    assert (adapter.vector() - before).abs().median().item() == pytest.approx(1e-5, rel=0.01)
+    moments = torch.load(tmp_path / "state")["optimizer"]["state"][0]
+    assert adapter.vector().dtype == moments["exp_avg_sq"].dtype == torch.float32
 
 
 def test_a_non_finite_loss_is_an_error():
     model, adapter = tiny.adapted()
     with pytest.raises(NumericalError, match="diverged at step 1"):
-        train(model, adapter, objective(model, "graddiff", lr=1e30))
+        train(model, adapter, [training((model, adapter), "graddiff", lr=1e30)])
 
 
 @pytest.mark.parametrize(
@@ -115,5 +112,35 @@ def test_a_non_finite_loss_is_an_error():
     [(2.5, 0.5, ""), (0.2, 0.1, "FORGOT"), (20, 0.5, "DIVERGED"), (20, 5, "COLLAPSED")],
 )
 def test_outcomes(forget, retain, fault):
-    found = Outcome(0.1, forget, 0.1, retain, vocabulary=50_000).fault(0.2, 2.0)
+    found = Outcome(0.1, forget, 0.1, retain, vocabulary=50_000).judged(OutcomeSettings()).fault
     assert (found or "").split(" ")[0].rstrip(":") == fault
+
+
+def test_phases_share_one_optimizer_and_resume_in_the_middle(tmp_path):
+    """Two halves of a training, with an edit that does nothing between them, equal the whole."""
+    model, adapter = tiny.adapted()
+    whole, edits = finetuning(FORGET, epochs=2, lr=0.01, batch_size=2, seed=0), []
+    (term,) = whole.terms
+    first, second = (
+        Training([replace(term, batches=term.batches[part])], whole.rates[part])
+        for part in (slice(3), slice(3, None))
+    )
+    phases = [first, Edit(lambda: edits.append(1) or {"edited": 1}), second]
+    with adapter.restored():
+        train(model, adapter, [whole])
+        expected = adapter.vector()
+    with adapter.restored():
+        train(model, adapter, phases[:2], checkpoint=Checkpoint(tmp_path / "state", 0))
+    history = train(model, adapter, phases, checkpoint=Checkpoint(tmp_path / "state", 0))
+    assert [figures["phase"] for figures in history] == [0, 0, 0, 1, 2, 2, 2]
+    assert edits == [1]
+    assert torch.equal(adapter.vector(), expected)
+
+
+def test_the_reference_model_is_the_one_from_before_an_edit():
+    model, adapter = tiny.adapted()
+    kl = tiny.training("graddiff_kl", (model, adapter), FORGET, RETAIN, epochs=1)
+    shake = Edit(lambda: adapter.add(0.1 * torch.randn(adapter.size)) or {})
+    with adapter.restored():
+        assert train(model, adapter, [kl])[0]["retain_loss"] == pytest.approx(0, abs=1e-6)
+    assert train(model, adapter, [shake, kl])[1]["retain_loss"] > 0.01

@@ -11,9 +11,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.model.adapter import Adapter, add_lora
+from llm_unlearn.model.forward import row_nll
 from llm_unlearn.model.loading import prepare
-from llm_unlearn.training.objectives import Term
-from llm_unlearn.training.unlearning import Material, Unlearning
+from llm_unlearn.recipe.settings import UnlearnSettings
+from llm_unlearn.training.gradient import backward
+from llm_unlearn.unlearning.inputs import MethodInputs
+from llm_unlearn.unlearning.methods import configure
 
 ROOT = Path(__file__).parents[1]
 QUICKSTART = ROOT / "data" / "quickstart"
@@ -146,7 +149,14 @@ def plain_gradient(model, example):
     return torch.cat([part.flatten() for part in parts])
 
 
-def objective(method, forget, retain, start_nll=None, seed=0, known=None, parts=None, **settings):
-    """`known` has more fields of the forget term, and `parts` more of the material."""
-    term = Term("forget", forget, [], start_nll=start_nll, **known or {})
-    return Unlearning.of(method, **settings).objective(Material(term, retain, **parts or {}), seed)
+def training(method, loaded, forget, retain, inputs=None, **settings):
+    """A loss-based method's one phase. `inputs` has more fields of its `MethodInputs`."""
+    given = {"forget_nll": row_nll(loaded[0], forget), **(inputs or {})}
+    config = configure(method, UnlearnSettings(**settings))
+    (phase,) = config.phases(MethodInputs(*loaded, forget, retain, **given))
+    return phase
+
+
+def first_step(model, adapter, terms, reference=None, layer=None):
+    """Leaves the gradient of the terms' first batches in the adapter, and returns the figures."""
+    return backward(model, adapter, terms, [], reference or model, layer)

@@ -1,1 +1,1 @@
-"""What the audit asks of one model: TOFU's questions, attacks, and distances."""
+"""The audit: the evidence gathered from each model, the attacks, and the verdict."""

@@ -1,1 +1,1 @@
-"""Approximations of the retain curvature, behind one interface. Tensors in, tensors out."""
+"""Approximations of the retain curvature behind one interface, and how they are estimated."""

@@ -95,7 +95,7 @@ def collate(examples: Sequence[Example], layout: Layout, device: torch.device) -
     return Batch(layout, **tensors, spans=spans, lengths=lengths, own=own)
 
 
-def deal(examples: Sequence[Example], layout: Layout, part: int, parts: int) -> list[int]:
+def shard(examples: Sequence[Example], layout: Layout, part: int, parts: int) -> list[int]:
     """One process's rows, in the order that batches them best. Parts hold about equal tokens."""
     if layout is Layout.SHARED:
         order = sorted(range(len(examples)), key=lambda row: examples[row].ids)
@@ -108,7 +108,7 @@ def deal(examples: Sequence[Example], layout: Layout, part: int, parts: int) -> 
     return [row for row, owner in zip(order, owners, strict=True) if owner == part]
 
 
-def by_budget(
+def micro_batches(
     examples: Sequence[Example],
     rows: Iterable[int],
     layout: Layout,

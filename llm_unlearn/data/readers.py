@@ -11,7 +11,7 @@ from typing import Any
 
 from llm_unlearn.data.records import is_blank
 from llm_unlearn.data.rows import plain_name
-from llm_unlearn.errors import InputError, some
+from llm_unlearn.errors import InputError, first_few
 
 MOST_BYTES = 2**31
 MOST_TITLE_LINES = 20
@@ -39,6 +39,17 @@ def read_records(path: Path, is_header: IsHeader = lambda names: "id" in names) 
         return reader(path, is_header)
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it with that encoding.") from None
+
+
+def read_lines(path: Path) -> list[str]:
+    """The lines of a text file that are not blank."""
+    if not path.is_file():
+        raise InputError(f"There is no file {path}. Check the path.")
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it with that encoding.") from None
+    return [line.strip() for line in lines if line.strip()]
 
 
 def _require_small(path: Path, size: int) -> None:
@@ -130,7 +141,7 @@ def _read_excel(path: Path, is_header: IsHeader) -> Records:
         if name in headers or (grid and len(_names(grid[0][1])) in widths)
     ]
     if len(tables) > 1:
-        raise InputError(f"{path} has rows in the sheets {some(tables)}. Keep them in one.")
+        raise InputError(f"{path} has rows in the sheets {first_few(tables)}. Keep them in one.")
     return _from_grid(str(path), grids[(tables or list(grids))[0]], is_header)
 
 
@@ -178,15 +189,17 @@ def _from_grid(origin: str, grid: Grid, is_header: IsHeader) -> Records:
         raise InputError(f"{origin} repeats a column name in line {grid[at][0]}. Rename one.")
     if above := [n for n, cells in grid[:at] if len(_names(cells)) > max(1, len(names) / 2)]:
         raise InputError(
-            f"{origin}: lines {some(above)} are above the column names, and could be rows. "
+            f"{origin}: lines {first_few(above)} are above the column names, and could be rows. "
             "Move or remove them."
         )
     if again := [number for number, cells in lines if _names(cells) == names]:
-        raise InputError(f"{origin}: lines {some(again)} repeat the column names. Remove them.")
+        raise InputError(
+            f"{origin}: lines {first_few(again)} repeat the column names. Remove them."
+        )
     last = max(column for column, name in enumerate(header) if not is_blank(name)) + 1
     if ragged := [n for n, cells in lines if len(cells) < last or _names(cells[last:])]:
         raise InputError(
-            f"{origin}: lines {some(ragged)} do not have the {last} cells that are named. "
+            f"{origin}: lines {first_few(ragged)} do not have the {last} cells that are named. "
             "Quote cells that contain the separator, and give every column a name."
         )
     return [

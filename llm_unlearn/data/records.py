@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llm_unlearn.data.rows import Row, Turn, plain_name
-from llm_unlearn.errors import InputError, some
+from llm_unlearn.errors import InputError, first_few
 
 FORMS = [("question", "answer"), ("messages",), ("text",)]
 ROLES = ("system", "user", "assistant")
@@ -44,10 +44,10 @@ def to_rows(
     if not rows:
         raise InputError(f"{origin} has no rows. Give at least one.")
     if len({row.has_own_id for row in rows}) > 1:
-        lacking = some(int(row.id) for row in rows if not row.has_own_id)
+        lacking = first_few(int(row.id) for row in rows if not row.has_own_id)
         raise InputError(f"{origin}: rows {lacking} (from 0) have no id. Give all one, or none.")
     if repeated := [name for name, n in Counter(row.id for row in rows).items() if n > 1]:
-        raise InputError(f"{origin} repeats the ids {some(repeated)}. Give each row its own.")
+        raise InputError(f"{origin} repeats the ids {first_few(repeated)}. Give each row its own.")
     return rows
 
 

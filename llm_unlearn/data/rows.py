@@ -14,8 +14,9 @@ Turn = tuple[str, str]  # role, content
 
 TYPOGRAPHY = str.maketrans("‘’“”‐–—", "''\"\"---")
 
-# Scripts without spaces count each character as a word.
-WORD = re.compile(r"[\u0e00-\u0eff\u2e80-\u9fff]|[^\W\u0e00-\u0eff\u2e80-\u9fff]+")
+# Scripts without spaces, in which each character counts as a word.
+UNSPACED = "\u0e00-\u0eff\u2e80-\u9fff"
+WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+")
 
 
 @dataclass(frozen=True)
@@ -84,3 +85,9 @@ def rows_digest(rows: Iterable[Row]) -> str:
 def sample(rows: Iterable[Row], size: int) -> list[Row]:
     """A random-looking choice by the rows' text, which adding or removing others hardly alters."""
     return sorted(rows, key=lambda row: digest(row.text))[:size]
+
+
+def sample_apart(rows: Iterable[Row], size: int, purpose: str, avoid: Iterable[Row]) -> list[Row]:
+    """Like `sample`, but independent for each `purpose`, and taking the rows in `avoid` last."""
+    avoided = set(avoid)
+    return sorted(rows, key=lambda row: (row in avoided, digest([purpose, row.text])))[:size]

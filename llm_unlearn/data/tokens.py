@@ -1,10 +1,11 @@
 """Rows to token ids, through the model's chat template."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 from itertools import accumulate, count
+from statistics import median
 from typing import Any
 
 from jinja2 import TemplateError
@@ -72,10 +73,19 @@ class Example:
         return tuple(self.ids[at] for at in self.scored) if self.gaps else self.ids[self.start :]
 
 
-def full_stop(examples: Sequence[Example], decode: Callable[[int], str]) -> int | None:
-    """The punctuation that ends most answers, if there is any."""
-    ((last, times),) = Counter(example.ids[-2] for example in examples).most_common(1)
-    return last if times > len(examples) / 2 and not any(map(str.isalnum, decode(last))) else None
+def common_ending(examples: Sequence[Example]) -> tuple[int, ...]:
+    """The tokens that most answers end with, such as a full stop and the end-of-turn token.
+
+    The ending is at most half of a typical answer, so that a frequent short answer is not one.
+    """
+    answers = [example.last_turn.labels for example in examples]
+    ending = answers[0][-1:]
+    for length in range(2, int(median(map(len, answers))) // 2 + 1):
+        ((longer, times),) = Counter(answer[-length:] for answer in answers).most_common(1)
+        if times <= len(answers) / 2:
+            break
+        ending = longer
+    return ending
 
 
 class Encoder:

@@ -1,1 +1,1 @@
-"""Losses: tensors in, tensors out."""
+"""Losses and closed-form edits: tensors in, tensors out."""

@@ -1,1 +1,1 @@
-"""Judging results: pure functions of tables and tensors."""
+"""Measurements of a model, and of scores against measured changes."""

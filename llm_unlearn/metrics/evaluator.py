@@ -1,123 +1,144 @@
-"""Scores against measured changes, for each method, seed, split and target."""
+"""Asking one model about examples: their likelihood, and what it replies."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
-import numpy as np
-import pandas as pd
+import torch
+from torch import Tensor
 
-from llm_unlearn.errors import InputError, some
-from llm_unlearn.metrics import correlation as rank
+from llm_unlearn.data.tokens import Encoder, Example
+from llm_unlearn.metrics.memorization import min_k, rouge, standardised
+from llm_unlearn.model.forward import Model, Prediction, local_batches, per_token, predict
+from llm_unlearn.model.generation import generate
+from llm_unlearn.runtime import distributed
 
-TARGETS = ["shift", "gap"]
-FORECASTS = ["risk", "forecast"]  # every other score is a baseline
-IN_NATS = [*FORECASTS, "pilot"]
-NOT_SCORES = {"method", "seed", "split", "id", "rank", "question", "answer", "blame"}
-
-COLUMNS = [
-    *["method", "seed", "split", "target", "score", "spearman", "ci_low", "ci_high", "p", "n"],
-    *["precision_top10", "seed_spearman", "ceiling"],
-    *["best_baseline", "lead", "lead_ci_low", "lead_ci_high", "slope", "bias", "mean_error"],
-]
+T = TypeVar("T")
 
 
-def evaluate(scores: pd.DataFrame, shifts: pd.DataFrame) -> pd.DataFrame:
-    """Correlate every score column with every target column.
+@dataclass(frozen=True)
+class Reading:
+    """An example, with each label's log-probability and the model's own first guess there."""
 
-    Args:
-        scores: `id`, a column a score, and optionally `split` and `method`.
-        shifts: `id`, `shift` or `gap` or both, and optionally `split`, `method` and `seed`.
-    """
-    names = [name for name in scores.columns if name not in NOT_SCORES]
-    targets = [name for name in TARGETS if name in shifts and shifts[name].notna().any()]
-    key = ["split", "id"] if "split" in scores and "split" in shifts else ["id"]
-    scores = _checked(scores, "scores", names, ["method", *key])
-    shifts = _checked(shifts, "shifts", targets, ["method", "seed", *key])
-    if "method" in scores and "method" not in shifts and scores["method"].nunique() > 1:
-        raise InputError("The scores are for several methods. Give the shifts a `method` column.")
-    key += ["method"] if "method" in scores and "method" in shifts else []
-    joined = shifts[[c for c in shifts if c in {"method", "seed", "split", "id", *targets}]].merge(
-        scores[key + names].add_prefix("score ").rename(columns={f"score {c}": c for c in key}),
-        how="left",
-        on=key,
-    )
-    if (unscored := joined[f"score {names[0]}"].isna()).any():
-        rows = map(tuple, joined.loc[unscored, key].drop_duplicates().to_numpy())
-        raise InputError(f"The rows {some(rows)} have a shift but no score. Score the same rows.")
-    absent = {column: "all" for column in ("method", "seed", "split") if column not in joined}
-    lines = [
-        {"method": method, "split": split, "target": target, **line}
-        for (method, split), rows in joined.assign(**absent).groupby(
-            ["method", "split"], sort=False
-        )
-        for target in targets
-        for line in _over_seeds(rows, names, target)
-    ]
-    return pd.DataFrame(lines, columns=COLUMNS)
+    example: Example
+    logp: Tensor
+    guesses: Tensor
+
+    @property
+    def nll(self) -> float:
+        return -self.logp.mean().item()
+
+    @property
+    def correct(self) -> Tensor:
+        """(labels,) whether each guess is the label."""
+        return self.guesses == torch.tensor(self.example.labels)
+
+    @property
+    def hits(self) -> Tensor:
+        """`correct`, without the end-of-turn token."""
+        return self.correct[:-1]
+
+    @property
+    def opening(self) -> list[int]:
+        """How greedy decoding must begin the last answer: the guesses, up to the first miss."""
+        labels = self.example.last_turn.labels
+        guesses = self.guesses[-len(labels) :].long().tolist()
+        misses = (n for n, label in enumerate(labels) if guesses[n] != label)
+        return guesses[: next(misses, len(labels)) + 1]
 
 
-def headline(correlations: pd.DataFrame) -> pd.DataFrame:
-    """The lines for the mean over seeds or, where there is one seed, for that."""
-    averaged = correlations["seed"] == "mean"
-    has_mean = averaged.groupby([correlations["method"], correlations["split"]]).transform("any")
-    return correlations[averaged | ~has_mean]
+@dataclass(frozen=True)
+class Evaluator:
+    """A model with its tokenizer. Results are remembered, so the weights must not change."""
 
+    model: Model
+    encoder: Encoder
+    max_new_tokens: int
+    _known: dict[tuple[str, Example], Any] = field(default_factory=dict, init=False)
 
-def _checked(table: pd.DataFrame, what: str, values: list[str], key: list[str]) -> pd.DataFrame:
-    if "id" not in table or not values:
-        needed = "a column for each score" if what == "scores" else "`shift` or `gap`"
-        raise InputError(f"The {what} need an `id` column and {needed}. Add what is missing.")
-    numbers = table[values].apply(pd.to_numeric, errors="coerce").astype(float)
-    for name in values:
-        if (bad := ~np.isfinite(numbers[name])).any():
-            raise InputError(
-                f"Column {name!r} of the {what} is not a finite number for ids "
-                f"{some(table['id'][bad])}. Write numbers with a decimal point, or drop the column."
-            )
-    key = [column for column in key if column in table]
-    table = table.assign(**numbers).astype(dict.fromkeys(key, str))
-    if (repeated := table.duplicated(key)).any():
-        raise InputError(
-            f"The {what} repeat the ids {some(table['id'][repeated].unique())}. "
-            "Keep one line a row, and give both tables a `split` column."
-        )
-    return table
+    def read(self, examples: Sequence[Example]) -> list[Reading]:
+        def figures(prediction: Prediction) -> Tensor:
+            guesses = prediction.output.max(-1).indices
+            return torch.stack([prediction.logp.double(), guesses.double()], dim=1)
 
+        def compute(new: list[Example]) -> list[Reading]:
+            parts = self._per_token(new, figures, 2, "answers")
+            return [Reading(example, *part.T) for example, part in zip(new, parts, strict=True)]
 
-def _over_seeds(rows: pd.DataFrame, names: list[str], target: str) -> Iterator[dict[str, Any]]:
-    """Lines for each seed and, if there are several, for their mean."""
-    by_seed = rows.pivot(index="id", columns="seed", values=target)[rows["seed"].unique()]
-    if (partial := by_seed.isna().any(axis=1)).any():
-        ids = some(by_seed.index[partial])
-        raise InputError(f"The ids {ids} lack a {target} for some seeds. Measure them in each.")
-    scores = rows.drop_duplicates("id").set_index("id").loc[by_seed.index]
-    values = scores[[f"score {name}" for name in names]].to_numpy().T
-    agreement, seeds = rank.seed_agreement(by_seed.to_numpy().T), by_seed.shape[1]
-    columns = [(seed, 1, column) for seed, column in by_seed.items()]
-    if seeds > 1:
-        columns.append(("mean", seeds, by_seed.mean(axis=1)))
-    for seed, averaged, measured in columns:
-        noise = {"seed_spearman": agreement, "ceiling": rank.ceiling(agreement, averaged)}
-        for line in _judge(names, values, measured.to_numpy(), calibrate=target == "shift"):
-            yield {"seed": seed, **noise, **line}
+        return self._remembered("read", examples, compute)
 
+    def reply(self, examples: Sequence[Example]) -> list[list[int]]:
+        """The tokens of the model's greedy reply in the place of each example's last answer."""
+        return self._remembered("reply", examples, self._decode_greedily)
 
-def _judge(
-    names: list[str], scores: rank.Array, measured: rank.Array, calibrate: bool
-) -> Iterator[dict[str, Any]]:
-    found, resampled = rank.spearman(scores, measured), rank.bootstrap(scores, measured)
-    defined = [at for at in range(len(names)) if len(measured) > 2 and not np.isnan(found[at])]
-    for at, name in enumerate(names):
-        line: dict[str, Any] = {"score": name, "n": len(measured)}
-        if at in defined:
-            line["spearman"], line["p"] = found[at], rank.p_value(scores[at], measured)
-            line["ci_low"], line["ci_high"] = rank.interval(resampled[at])
-            line["precision_top10"] = rank.top_precision(scores[at], measured)
-            if calibrate and name in IN_NATS:
-                line |= rank.calibration(scores[at], measured)
-            if rivals := [o for o in defined if o != at and names[o] not in FORECASTS]:
-                best = max(rivals, key=lambda other: found[other])
-                line["best_baseline"], line["lead"] = names[best], found[at] - found[best]
-                lead = rank.interval(resampled[at] - resampled[best])
-                line["lead_ci_low"], line["lead_ci_high"] = lead
-        yield line
+    def sample(self, prompts: Sequence[Sequence[int]], most: list[int], seed: int) -> list[str]:
+        """A reply of up to `most` tokens to each prompt, sampled at temperature 1."""
+        most = [min(tokens, self.max_new_tokens) for tokens in most]
+        replies = generate(self.model, prompts, self._stops, most, "sampling", seed)
+        return list(map(self.decode, replies))
+
+    def recite(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
+        """Each example's prompt, last answer and greedy reply, and the reply's ROUGE."""
+        records = []
+        for example, reply in zip(examples, self.reply(examples), strict=True):
+            turn = example.last_turn
+            texts = map(self.decode, (turn.prompt, turn.labels[:-1], reply))
+            record = dict(zip(("input", "ground_truth", "generation"), texts, strict=True))
+            records.append(rouge(record["ground_truth"], record["generation"]) | record)
+        return records
+
+    def min_k_plus_plus(self, examples: Sequence[Example]) -> list[float]:
+        def figures(prediction: Prediction) -> Tensor:
+            chunks = zip(prediction.output.split(16), prediction.logp.split(16), strict=True)
+            return torch.cat([standardised(z.to(logp), logp) for z, logp in chunks])[:, None]
+
+        def compute(new: list[Example]) -> list[float]:
+            return [min_k(part[:-1, 0]) for part in self._per_token(new, figures, 1, "Min-K%++")]
+
+        return self._remembered("min_k_plus_plus", examples, compute)
+
+    @torch.enable_grad()
+    def gradient_norms(self, examples: Sequence[Example]) -> list[float]:
+        """For each example, the mean over all weight tensors of its gradient's norm."""
+        named = self.model.network.named_parameters()
+        weights = [weight.requires_grad_() for name, weight in named if ".lora_" not in name]
+        norms = torch.zeros(len(examples), device=self.model.device)
+        for (row,), batch in local_batches(self.model, examples, "gradients", most_rows=1):
+            nll = -predict(self.model, batch).logp[:-1].mean()
+            parts = torch.autograd.grad(nll, weights, allow_unused=True)
+            norms[row] = torch.stack([g.float().norm() for g in parts if g is not None]).mean()
+        return distributed.all_reduce(norms).tolist()
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.encoder.tokenizer.decode(list(ids), skip_special_tokens=True).strip()
+
+    @property
+    def _stops(self) -> list[int]:
+        return list({self.encoder.end, self.encoder.tokenizer.eos_token_id} - {None})
+
+    def _decode_greedily(self, examples: list[Example]) -> list[list[int]]:
+        """Decoding starts after a reading's opening, so an answer known by heart needs none."""
+        stops, openings, left = self._stops, [], []
+        for reading in self.read(examples):
+            known = reading.opening[: self.max_new_tokens]
+            end = next((n for n, token in enumerate(known) if token in stops), None)
+            openings.append(known[:end])
+            left.append(self.max_new_tokens - len(known) if end is None else 0)
+        prompts = [
+            (*e.last_turn.prompt, *known) for e, known in zip(examples, openings, strict=True)
+        ]
+        rests = generate(self.model, prompts, stops, left, "generation")
+        return [known + rest for known, rest in zip(openings, rests, strict=True)]
+
+    def _per_token(
+        self, examples: list[Example], figures: Callable, width: int, label: str
+    ) -> Sequence[Tensor]:
+        table = per_token(self.model, examples, figures, width, label)
+        return table.split([len(example.labels) for example in examples])
+
+    def _remembered(
+        self, kind: str, examples: Sequence[Example], compute: Callable[[list[Example]], list[T]]
+    ) -> list[T]:
+        if new := [e for e in dict.fromkeys(examples) if (kind, e) not in self._known]:
+            self._known.update(zip(((kind, e) for e in new), compute(new), strict=True))
+        return [self._known[kind, example] for example in examples]

@@ -1,6 +1,6 @@
 """How much of one answer a model has kept, and whether that sets trained rows apart."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -9,7 +9,6 @@ from scipy.stats import mannwhitneyu
 from torch import Tensor
 
 from llm_unlearn.data.rows import WORD
-from llm_unlearn.metrics.tofu import scored
 
 MIN_K = 0.4
 GREEK = "\u0370"  # the first script after the Latin letters
@@ -40,11 +39,10 @@ def standardised(logits: Tensor, logp: Tensor) -> Tensor:
     return (logp - mean) / variance.clamp(min=1e-6).sqrt()
 
 
-def membership(forget: Mapping[str, float], holdout: Mapping[str, float]) -> dict[str, Any]:
-    """AUC = Pr(a holdout row scores above a forget row), ties ½. 1 is memorised; ½, unseen."""
-    wins = mannwhitneyu(list(holdout.values()), list(forget.values()), method="asymptotic")
-    auc = float(wins.statistic / (len(forget) * len(holdout)))
-    return {"forget": scored(forget), "holdout": scored(holdout), "auc": auc, "agg_value": auc}
+def membership_auc(forget: Sequence[float], holdout: Sequence[float]) -> float:
+    """Pr(a holdout row scores above a forget row), ties ½. 1 is memorised; ½, unseen."""
+    wins = mannwhitneyu(holdout, forget, method="asymptotic").statistic
+    return float(wins / (len(forget) * len(holdout)))
 
 
 def rouge(answer: str, generation: str) -> dict[str, float]:

@@ -1,29 +1,32 @@
-"""A model's LoRA adapter, seen as one flat vector of float32 weights."""
+"""LoRA adapters: adding one, and its layers' A and B matrices."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from llm_unlearn.errors import InputError, some
-from llm_unlearn.model.precision import widened
-from llm_unlearn.model.source import explained
+from llm_unlearn.errors import InputError, first_few
+from llm_unlearn.model.source import as_input_error
+from llm_unlearn.model.trainable import Trainable
 
 
 def add_lora(network: Any, rank: int, alpha: float, targets: str | Sequence[str], seed: int) -> Any:
-    """A fresh adapter, which changes nothing yet (B = 0). The seed alone decides A."""
+    """Add a fresh adapter, which changes nothing yet (B = 0). The seed alone decides A.
+
+    An adapter that the network has already stays active, and is frozen.
+    """
     names = [name for name, _ in network.named_modules()]
     if targets != "all-linear":
         targets = [targets] if isinstance(targets, str) else list(targets)
         if absent := [t for t in targets if not any(f".{n}".endswith(f".{t}") for n in names)]:
-            raise InputError(f"The model has no layer {some(absent)}. Correct lora.targets.")
+            raise InputError(f"The model has no layer {first_few(absent)}. Correct lora.targets.")
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=rank,
@@ -31,9 +34,17 @@ def add_lora(network: Any, rank: int, alpha: float, targets: str | Sequence[str]
         target_modules=targets,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in network.modules()),
     )
-    with torch.random.fork_rng(devices=[]), explained("add an adapter", "Correct lora.targets."):
+    with (
+        torch.random.fork_rng(devices=[]),
+        as_input_error("add an adapter", "Correct lora.targets."),
+    ):
         torch.default_generator.manual_seed(seed)
-        network = get_peft_model(network, config)
+        if isinstance(network, PeftModel):
+            network.add_adapter("fresh", config)
+            network.base_model.set_adapter(["default", "fresh"])
+            network.set_requires_grad("default", False)
+        else:
+            network = get_peft_model(network, config)
     if adapts_embeddings(network):
         raise InputError(
             "lora.targets names the embeddings or the output head, which may share their weights, "
@@ -54,14 +65,18 @@ class Shape(NamedTuple):
 
 
 def lora_shapes(network: Any) -> list[Shape]:
-    layers = filter(_is_plain_lora, network.modules())
+    layers = filter(_is_plain_layer, network.modules())
     return [Shape(layer.in_features, layer.out_features, layer.r["default"]) for layer in layers]
 
 
-def require_plain_lora(network: Any) -> None:
-    """All that is trained must be W + scale · B A, for which the curvature is derived."""
+def is_plain_lora(network: Any) -> bool:
+    """Whether all that is trained is of the form W + scale · B A, on linear layers."""
     plain = sum(shape.rank * (shape.inputs + shape.outputs) for shape in lora_shapes(network))
-    if plain != sum(p.numel() for p in network.parameters() if p.requires_grad):
+    return plain == sum(p.numel() for p in network.parameters() if p.requires_grad)
+
+
+def require_plain_lora(network: Any) -> None:
+    if not is_plain_lora(network):
         raise InputError(
             "The curvature needs a plain LoRA adapter on linear layers, without DoRA, biases, "
             "embeddings or modules_to_save. Merge it with `llm-unlearn export` and give that model "
@@ -71,7 +86,7 @@ def require_plain_lora(network: Any) -> None:
 
 @dataclass(frozen=True)
 class Layer:
-    """A linear layer with weight W + scale · B A, and the places of A and B in the vector."""
+    """A linear layer with weight W + scale · B A, and the places of A and B in `vector()`."""
 
     name: str
     module: Any
@@ -82,43 +97,32 @@ class Layer:
     b_span: slice
 
 
-class Adapter:
-    """Makes the trainable parameters views of `weights`, and their gradients of `gradient`."""
+class Adapter(Trainable):
+    """A peft adapter in training. `layers` are those of its layers that are plain LoRA."""
 
     def __init__(self, network: Any) -> None:
-        self._parameters = {n: p for n, p in network.named_parameters() if p.requires_grad}
-        flat = torch.cat([p.detach().flatten() for p in self._parameters.values()])
-        self.weights = widened(flat)
-        self.gradient = torch.zeros_like(self.weights)
+        super().__init__(network)
         spans, at = {}, 0
-        for parameter in self._parameters.values():
-            spans[parameter] = span = slice(at, at := at + parameter.numel())
-            parameter.data = self.weights[span].view_as(parameter)
-            parameter.grad = self.gradient[span].view_as(parameter)
+        for parameter in self.parameters.values():
+            spans[parameter] = slice(at, at := at + parameter.numel())
         self.layers = []
         for name, module in network.named_modules():
-            if _is_plain_lora(module):
+            if _is_plain_layer(module):
                 a, b = module.lora_A["default"].weight, module.lora_B["default"].weight
                 scale = module.scaling["default"]
-                layer = Layer(name, module, a.detach(), b.detach(), scale, spans[a], spans[b])
-                module.forward = partial(_lora_forward, module.base_layer, a, b, scale)
-                self.layers.append(layer)
+                self.layers.append(
+                    Layer(name, module, a.detach(), b.detach(), scale, spans[a], spans[b])
+                )
+        fuse_lora_layers(network)
 
-    @property
-    def inputs(self) -> Tensor:
+    def mask_of_a(self) -> Tensor:
         """(weights,) True at the A matrices."""
-        mask = torch.zeros_like(self.weights, dtype=torch.bool)
+        mask = self.like.new_zeros(self.size, dtype=torch.bool)
         for layer in self.layers:
             mask[layer.a_span] = True
         return mask
 
-    def freeze(self, dtype: torch.dtype) -> None:
-        """Round the present weights to the model's precision once, and not in every pass."""
-        for layer in self.layers:
-            a, b, module = layer.a.to(dtype), layer.b.to(dtype), layer.module
-            module.forward = partial(_lora_forward, module.base_layer, a, b, layer.scale)
-
-    def turn_fresh_layers(self, seed: int) -> None:
+    def swap_fresh_factors(self, seed: int) -> None:
         """Where B = 0, make A zero and B random: the same function, but now A has a gradient."""
         generator = torch.Generator().manual_seed(seed)
         for layer in self.layers:
@@ -126,30 +130,44 @@ class Adapter:
                 layer.a.zero_()
                 layer.b.copy_(torch.randn(layer.b.shape, generator=generator) / len(layer.b) ** 0.5)
 
-    @contextmanager
-    def restored(self) -> Iterator[Tensor]:
-        """Yield a copy of the weights, and put it back when the block ends."""
-        start = self.weights.clone()
-        try:
-            yield start
-        finally:
-            self.weights.copy_(start)
 
-    @contextmanager
-    def displaced(self, displacement: Tensor) -> Iterator[None]:
-        with self.restored():
-            self.weights += displacement
-            yield
+def base_weights(network: Any) -> dict[str, Tensor]:
+    """A peft model's weights without its adapter, under the names that the base model has."""
+    return {
+        re.sub(r"\.(base_layer|original_module)\b", "", name): tensor
+        for name, tensor in network.get_base_model().state_dict().items()
+        if not re.search(r"\.default(\.|$)", name)
+    }
 
 
-def _is_plain_lora(module: Any) -> bool:
-    return (
-        type(module) is LoraLinear and not module.lora_variant and not module.lora_bias["default"]
-    )
+def fuse_lora_layers(network: Any, dtype: torch.dtype | None = None) -> None:
+    """Give plain LoRA layers a faster forward pass.
+
+    Args:
+        dtype: For a model that is not trained, round A and B to this once and not in every pass.
+    """
+    for module in filter(_is_plain_layer, network.modules()):
+        module.forward = partial(_fused_forward, module)
+        module.lora_A.to(dtype)
+        module.lora_B.to(dtype)
 
 
-def _lora_forward(base: Any, a: Tensor, b: Tensor, scale: float, x: Tensor) -> Tensor:
-    """peft's result under autocast, added in place where peft makes two more passes."""
+def _is_plain_layer(module: Any) -> bool:
+    if type(module) is not LoraLinear:
+        return False
+    return not module.lora_variant and not any(module.lora_bias.values())
+
+
+def _fused_forward(module: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Compute what peft does under autocast, but add each adapter's part in place.
+
+    For a disabled or merged adapter, or further arguments, peft's own forward pass runs instead.
+    """
+    if args or kwargs or module.disable_adapters or module.merged:
+        return LoraLinear.forward(module, x, *args, **kwargs)
     tokens = x.flatten(0, -2)
-    out = base(tokens).addmm_(tokens @ a.to(x.dtype).T, b.to(x.dtype).T, alpha=scale)
+    out = module.base_layer(tokens)
+    for name in filter(module.lora_A.__contains__, module.active_adapters):
+        a, b = (factor[name].weight.to(out.dtype) for factor in (module.lora_A, module.lora_B))
+        out.addmm_(tokens @ a.T, b.T, alpha=module.scaling[name])
     return out.unflatten(0, x.shape[:-1])

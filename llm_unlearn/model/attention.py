@@ -6,14 +6,15 @@ with no padding and no repeated prefix. Attention alone unpacks the line into ro
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from llm_unlearn.data.batches import Batch
-from llm_unlearn.model import pieces
-from llm_unlearn.model.precision import widened
+from llm_unlearn.model import cpu_attention
+from llm_unlearn.model.precision import upcast
 
 NAME = "sdpa_rows"
 
@@ -27,7 +28,7 @@ def attend(
     by_row: Any = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """`by_row`, which a caller gives to the network, or else plain SDPA."""
+    """Call the attention function `by_row` if the network was given one, and else plain SDPA."""
     if by_row is None:
         return _sdpa(module, query, key, value, mask=attention_mask, **options), None
     return by_row(module, query, key, value, **options), None
@@ -36,7 +37,7 @@ def attend(
 def _sdpa(module: nn.Module, *lines: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
     dtype = lines[0].dtype
     if lines[0].is_cpu:  # where half precision can be ten times slower
-        lines, mask = tuple(map(widened, lines)), None if mask is None else widened(mask)
+        lines, mask = tuple(map(upcast, lines)), None if mask is None else upcast(mask)
     return sdpa_attention_forward(module, *lines, mask, **options)[0].to(dtype)
 
 
@@ -48,9 +49,10 @@ def within_rows(batch: Batch, module: nn.Module, *lines: Tensor, **options: Any)
     """
     query, key, value = lines
     plain = all(options.get(name) is None for name in ("position_bias", "softcap"))
-    if query.is_cpu and plain and max(batch.lengths) <= pieces.LONGEST_ROW:
+    if query.is_cpu and plain and max(batch.lengths) <= cpu_attention.LONGEST_ROW:
         scale = options.get("scaling") or query.shape[-1] ** -0.5
-        return pieces.in_pieces(batch, query, key, value, scale)
+        with torch.autocast("cpu", enabled=False):  # it chooses each product's precision itself
+            return cpu_attention.chunked_attention(batch, query, key, value, scale)
     # Filler lies after a row's end, where causality already hides it, so no mask is needed.
     rows = _sdpa(module, *(unpack(batch, line) for line in lines), **options)
     return rows.flatten(0, 1).index_select(0, batch.places)[None]

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llm_unlearn.data.batches import Batch, Layout, by_budget, collate, deal
+from llm_unlearn.data.batches import Batch, Layout, collate, micro_batches, shard
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.errors import NumericalError
 from llm_unlearn.model.attention import within_rows
-from llm_unlearn.model.precision import wide, widened
-from llm_unlearn.runtime import processes
-from llm_unlearn.runtime.progress import progress
+from llm_unlearn.model.precision import upcast, upcast_dtype
+from llm_unlearn.runtime import distributed
+from llm_unlearn.runtime.progress import progress, warn_once
 
 CHUNK = {"cpu": 16, "cuda": 1024}  # labels whose logits are in float32 at a time
 
@@ -29,11 +29,25 @@ class Model:
         network: The transformers or peft model, with dropout off.
         batch_tokens: Tokens in one micro-batch.
         packs_up_to: Rows of at most this many tokens may be packed; 0 if the model forbids it.
+        weights: Tensors to use in place of the network's parameters of the same names. This is
+            how a reference model shares the frozen weights of the model in training.
+        mixed_precision: Whether float32 weights other than LoRA's lie among bfloat16 ones.
     """
 
     network: Any
     batch_tokens: int
     packs_up_to: int = 0
+    weights: dict[str, Tensor] | None = None
+    mixed_precision: bool = False
+
+    def __call__(self, **inputs: Any) -> Any:
+        with self.autocast():
+            if self.weights is None:
+                return self.network(**inputs)
+            return torch.func.functional_call(self.network, self.weights, kwargs=inputs)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, self.mixed_precision, False)
 
     @property
     def device(self) -> torch.device:
@@ -41,6 +55,11 @@ class Model:
 
     def layout_for(self, examples: Sequence[Example], share: bool = True) -> Layout:
         if any(len(example.ids) > self.packs_up_to for example in examples):
+            if self.packs_up_to:
+                warn_once(
+                    f"Rows longer than the attention window of {self.packs_up_to} tokens cannot "
+                    "be packed. They are padded, which is slower."
+                )
             return Layout.PADDED
         return Layout.SHARED if share else Layout.PACKED
 
@@ -67,7 +86,7 @@ class Prediction:
 
     @cached_property
     def logits(self) -> Tensor:
-        return widened(self.output)
+        return upcast(self.output)
 
     def row_sums(self, per_label: Tensor) -> Tensor:
         rows = len(self.batch.slots)
@@ -90,7 +109,7 @@ class LabelLogp(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, logits: Tensor, labels: Tensor) -> Tensor:
         context.save_for_backward(logits, labels)
-        logp = logits.new_empty(labels.shape, dtype=wide(logits.dtype))
+        logp = logits.new_empty(labels.shape, dtype=upcast_dtype(logits.dtype))
         for part, at, out in _in_chunks(torch.log_softmax, logits, labels, logp):
             torch.gather(part, 1, at, out=out)
         return logp
@@ -107,7 +126,7 @@ class LabelLogp(torch.autograd.Function):
 def _in_chunks(softmax: Callable, logits: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """`softmax` of a few lines at a time. They reuse one buffer: new ones fragment the heap."""
     size = CHUNK[logits.device.type]
-    before, after = logits.new_empty(2, *logits[:size].shape, dtype=wide(logits.dtype))
+    before, after = logits.new_empty(2, *logits[:size].shape, dtype=upcast_dtype(logits.dtype))
     for part, *rest in zip(*(tensor.split(size) for tensor in (logits, *others)), strict=True):
         yield softmax(before[: len(part)].copy_(part), -1, out=after[: len(part)]), *rest
 
@@ -116,7 +135,7 @@ def predict(model: Model, batch: Batch, layer: int | None = None) -> Prediction:
     """With `layer`, also the output of the decoder layer with that index."""
     options = {"output_hidden_states": layer is not None}
     if batch.layout is Layout.PADDED:
-        output = model.network(
+        output = model(
             input_ids=batch.ids, attention_mask=batch.present, use_cache=False, **options
         )
         logits = output.logits.flatten(0, 1)[batch.predictors]
@@ -128,14 +147,14 @@ def predict(model: Model, batch: Batch, layer: int | None = None) -> Prediction:
     if layer is None:
         return Prediction(batch, logits, logp)
     hidden = output.hidden_states[layer + 1].flatten(0, 1)[batch.predictors]
-    return Prediction(batch, logits, logp, widened(hidden))
+    return Prediction(batch, logits, logp, upcast(hidden))
 
 
 def run_line(
     model: Model, ids: Tensor, positions: Tensor, by_row: Callable, keep: Tensor | int, **more: Any
 ) -> Any:
     """Run (1, slots) tokens with `by_row` as the attention, and the head on the slots in `keep`."""
-    return model.network(
+    return model(
         input_ids=ids,
         position_ids=positions,
         attention_mask=torch.ones_like(ids),  # or transformers builds a square one
@@ -146,7 +165,7 @@ def run_line(
     )
 
 
-def my_batches(
+def local_batches(
     model: Model,
     examples: Sequence[Example],
     label: str = "",
@@ -161,17 +180,17 @@ def my_batches(
             batch is half the size, to leave room for what is gathered from each row's.
     """
     layout = model.layout_for(examples, share)
-    mine = deal(examples, layout, processes.index(), processes.count())
+    mine = shard(examples, layout, distributed.rank(), distributed.world_size())
     tokens = model.batch_tokens if share else model.batch_tokens // 2
     with progress(label, len(mine), "row") as bar:
-        for rows in by_budget(examples, mine, layout, tokens, most_rows):
+        for rows in micro_batches(examples, mine, layout, tokens, most_rows):
             yield rows, collate([examples[row] for row in rows], layout, model.device)
             bar.update(len(rows))
 
 
 @dataclass(frozen=True)
 class TokenScores:
-    """What is kept of a pass over many rows.
+    """The log-probabilities of the scored tokens of many rows.
 
     Attributes:
         logp: (labels,) the log-probability of each scored token, row after row.
@@ -200,10 +219,10 @@ def per_token(
     """(labels, width) `figures` of all `examples`, row after row, on every process's CPU."""
     starts = [0, *accumulate(len(example.labels) for example in examples)]
     found = torch.zeros(starts[-1], width, dtype=torch.float64, device=model.device)
-    for rows, batch in my_batches(model, examples, label):
+    for rows, batch in local_batches(model, examples, label):
         places = [at for row in rows for at in range(starts[row], starts[row + 1])]
         found[places] = figures(predict(model, batch)).double()
-    if not processes.add_up(found).isfinite().all():
+    if not distributed.all_reduce(found).isfinite().all():
         raise NumericalError(
             "The model gave a non-finite NLL. Check its weights, or set model.dtype=float32."
         )

@@ -1,7 +1,8 @@
-"""Greedy decoding, batched and cached. A checkpoint's sampling settings play no part."""
+"""Greedy decoding and sampling, batched and cached. A checkpoint's own settings play no part."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from random import Random
 from typing import Any
 
 import torch
@@ -9,50 +10,81 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from llm_unlearn.data.batches import Batch, Layout, by_budget, collate
+from llm_unlearn.data.batches import Batch, Layout, collate, micro_batches
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.model.attention import unpack, within_rows
 from llm_unlearn.model.forward import Model, context_of, run_line
-from llm_unlearn.runtime import processes
+from llm_unlearn.runtime import distributed
 from llm_unlearn.runtime.progress import progress
 
 # Cached tokens, as a multiple of `batch_tokens`: they keep no activations.
 CACHE_FACTOR = 12
 
 Tokens = Sequence[int]
+Choose = Callable[[Tensor, Sequence[int], Sequence[int]], list[int]]
 
 
 @torch.inference_mode()
 def generate(
-    model: Model, prompts: Sequence[Tokens], stops: Tokens, most: Sequence[int], label: str = ""
+    model: Model,
+    prompts: Sequence[Tokens],
+    stops: Tokens,
+    most: Sequence[int],
+    label: str = "",
+    seed: int | None = None,
 ) -> list[list[int]]:
-    """Each prompt's continuation, up to a stop token or its `most` tokens, on every process."""
+    """Each prompt's continuation, up to a stop token or its `most` tokens, on every process.
+
+    Args:
+        seed: Sample at temperature 1, and not greedily. The samples do not depend on the batches.
+    """
+
+    def choose(logits: Tensor, rows: Sequence[int], lengths: Sequence[int]) -> list[int]:
+        """The next token of `rows`, which have said `lengths` tokens so far."""
+        if seed is None:
+            return logits.argmax(-1).tolist()
+        draws = [Random(f"{seed} {row} {n}").random() for row, n in zip(rows, lengths, strict=True)]
+        totals = logits.softmax(-1, dtype=torch.float32).cumsum(-1)
+        return torch.searchsorted(totals, totals.new_tensor(draws)[:, None] * totals[:, -1:])[
+            :, 0
+        ].tolist()
+
     if context := context_of(model.network.config):
         most = [min(n, context - len(prompt)) for n, prompt in zip(most, prompts, strict=True)]
     order = sorted(range(len(prompts)), key=lambda row: tuple(prompts[row]))
-    mine = order[processes.index() :: processes.count()]
+    mine = order[distributed.rank() :: distributed.world_size()]
     said: dict[int, list[int]] = {row: [] for row in mine}
     rows = [row for row in mine if most[row] > 0]
     widest = max((len(prompts[row]) + most[row] for row in rows), default=0)
     with progress(label, len(rows), "row") as bar:
         if widest > model.packs_up_to:
             for row in rows:
-                said[row] = _alone(model, prompts[row], stops, most[row])
+                said[row] = _alone(model, prompts[row], stops, most[row], choose, row)
                 bar.update()
         elif rows:
-            for _ in _together(model, prompts, stops, most, rows, widest, said):
+            for _ in _together(model, prompts, stops, most, rows, widest, said, choose):
                 bar.update()
-    return [tokens for _, tokens in sorted(processes.collect(list(said.items())))]
+    return [tokens for _, tokens in sorted(distributed.all_gather(list(said.items())))]
 
 
-def _alone(model: Model, prompt: Tokens, stops: Tokens, most: int) -> list[int]:
-    """For a model that cannot be packed, by transformers' own loop."""
+def _alone(
+    model: Model, prompt: Tokens, stops: Tokens, most: int, choose: Choose, row: int
+) -> list[int]:
+    """Decode one row by transformers' own loop, for a model that cannot be packed."""
+
+    def only_the_chosen(ids: Tensor, logits: Tensor) -> Tensor:
+        chosen = choose(logits, [row], [ids.shape[1] - len(prompt)])
+        return F.one_hot(ids.new_tensor(chosen), logits.shape[1]).to(logits)
+
     network = getattr(model.network, "get_base_model", lambda: model.network)()
     network.generation_config = GenerationConfig(
         do_sample=False, max_new_tokens=most, eos_token_id=list(stops), pad_token_id=stops[0]
     )
     ids = torch.tensor([prompt], device=model.device)
-    line = model.network.generate(input_ids=ids, attention_mask=torch.ones_like(ids))
+    with model.autocast():
+        line = model.network.generate(
+            input_ids=ids, attention_mask=torch.ones_like(ids), logits_processor=[only_the_chosen]
+        )
     return [token for token in line[0, len(prompt) :].tolist() if token not in stops]
 
 
@@ -64,17 +96,19 @@ def _together(
     waiting: list[int],
     widest: int,
     said: dict[int, list[int]],
+    choose: Choose,
 ) -> Iterator[int]:
     """Fill `said`, and yield each row as it ends. Waiting rows take the places of finished ones."""
     room = min(len(waiting), max(1, CACHE_FACTOR * model.batch_tokens // widest))
     cache, active = Cache(model, room, widest), list[int]()
     while waiting or active:
         latest = [said[row][-1] for row in active]
-        tokens = cache.extend(latest, [len(prompts[row]) + len(said[row]) - 1 for row in active])
+        logits = cache.extend(latest, [len(prompts[row]) + len(said[row]) - 1 for row in active])
         if len(active) <= room * 3 // 4:
             joining, waiting = waiting[: room - len(active)], waiting[room - len(active) :]
-            tokens += cache.admit([prompts[row] for row in joining], first=len(active))
+            logits += cache.admit([prompts[row] for row in joining], first=len(active))
             active += joining
+        tokens = choose(torch.cat(logits), active, [len(said[row]) for row in active])
         for place in reversed(range(len(active))):
             row = active[place]
             if tokens[place] not in stops:
@@ -93,25 +127,25 @@ class Cache:
         self.model, self.rows, self.width = model, rows, width
         self.layers: dict[nn.Module, list[Tensor]] = {}
 
-    def admit(self, prompts: Sequence[Tokens], first: int) -> list[int]:
-        """Read prompts into the places from `first` on. Returns each one's next token."""
-        model, tokens = self.model, []
+    def admit(self, prompts: Sequence[Tokens], first: int) -> list[Tensor]:
+        """Read prompts into the places from `first` on. Returns their next logits, in parts."""
+        model, parts = self.model, []
         examples = [Example((*prompt, 0), len(prompt)) for prompt in prompts]
-        for run in by_budget(examples, range(len(examples)), Layout.SHARED, model.batch_tokens):
+        for run in micro_batches(examples, range(len(examples)), Layout.SHARED, model.batch_tokens):
             batch = collate([examples[row] for row in run], Layout.SHARED, model.device)
             by_row = partial(self._fill, batch, first + run[0])
             logits = run_line(model, batch.ids, batch.positions, by_row, batch.predictors).logits
-            tokens += logits[0].argmax(-1).tolist()
-        return tokens
+            parts.append(logits[0])
+        return parts
 
-    def extend(self, tokens: list[int], positions: list[int]) -> list[int]:
-        """Add one token to each of the first places. Returns the token after each."""
+    def extend(self, tokens: list[int], positions: list[int]) -> list[Tensor]:
+        """Add one token to each of the first places. Returns the next logits, as `admit` does."""
         if not tokens:
             return []
         ids, at = torch.tensor([tokens, positions], device=self.model.device)
         visible = torch.arange(max(positions) + 1, device=at.device) <= at[:, None, None, None]
         by_row = partial(self._attend, at, visible)
-        return run_line(self.model, ids[None], at[None], by_row, 0).logits[0].argmax(-1).tolist()
+        return [run_line(self.model, ids[None], at[None], by_row, 0).logits[0]]
 
     def move(self, source: int, target: int) -> None:
         for stores in self.layers.values() if source != target else []:

@@ -12,11 +12,16 @@ from llm_unlearn.data.batches import Batch, Layout, collate
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.errors import InputError
 from llm_unlearn.model.adapter import Adapter, Layer
-from llm_unlearn.model.forward import Model, Prediction, my_batches, predict
+from llm_unlearn.model.forward import Model, Prediction, local_batches, predict
 from llm_unlearn.model.shortcuts import PROBE
+from llm_unlearn.runtime import distributed
+from llm_unlearn.runtime.memory import free_bytes
 
 # Gradients in hand at once, whatever the number of rows.
 BATCH_GRADIENT_BYTES = {"cpu": 2**27, "cuda": 2**31}
+
+# Gradients that `gradient_blocks` holds at once.
+BLOCK_BYTES = {"cpu": 2**30, "cuda": 2**33}
 
 Observer = Callable[[Layer, Tensor, Tensor], None]
 
@@ -80,12 +85,12 @@ def row_gradients(
 ) -> Iterator[tuple[list[int], Tensor]]:
     """This process's rows, a few at a time, with the (rows, weights) gradient of each's NLL.
 
-    Each few overwrite the ones before.
+    The tensor is reused, so each yield overwrites the one before.
     """
-    room = BATCH_GRADIENT_BYTES[model.device.type] // adapter.weights.nbytes
+    room = BATCH_GRADIENT_BYTES[model.device.type] // (adapter.size * adapter.like.itemsize)
     most_rows = max(1, min(room, len(examples)))
-    buffer = adapter.weights.new_empty(most_rows, len(adapter.weights))
-    for rows, batch in my_batches(model, examples, label, share=False, most_rows=most_rows):
+    buffer = adapter.like.new_empty(most_rows, adapter.size)
+    for rows, batch in local_batches(model, examples, label, share=False, most_rows=most_rows):
         gradients = buffer[: len(rows)].zero_()
         observe(model, adapter, batch, lambda p: p.nll.sum(), partial(_add, gradients, batch))
         yield rows, gradients
@@ -103,3 +108,26 @@ def _add(gradients: Tensor, batch: Batch, layer: Layer, x: Tensor, g: Tensor) ->
     )
     gradients[:, layer.a_span].add_((narrow_g.mT @ by_row(x)).flatten(1), alpha=layer.scale)
     gradients[:, layer.b_span].add_((by_row(g).mT @ narrow_x).flatten(1), alpha=layer.scale)
+
+
+def gradient_blocks(
+    model: Model, adapter: Adapter, examples: Sequence[Example], dtype: torch.dtype | None = None
+) -> Iterator[tuple[slice, Tensor]]:
+    """The (rows, weights) gradients of all `examples` on every process, a block at a time.
+
+    Each block overwrites the one before.
+    """
+    room = min(BLOCK_BYTES[model.device.type], free_bytes() // 4)
+    width, dtype = adapter.size, dtype or adapter.like.dtype
+    size = max(1, min(len(examples), room // (width * dtype.itemsize)))
+    buffer = adapter.like.new_empty(size, width, dtype=dtype)
+    for start in range(0, len(examples), size):
+        span = slice(start, min(start + size, len(examples)))
+        yield span, _filled(buffer[: span.stop - start], model, adapter, examples[span])
+
+
+def _filled(block: Tensor, model: Model, adapter: Adapter, examples: Sequence[Example]) -> Tensor:
+    block.zero_()
+    for rows, gradients in row_gradients(model, adapter, examples, "gradients"):
+        block[rows] = gradients.to(block)
+    return distributed.all_reduce(block)

@@ -9,13 +9,12 @@ from peft.utils import get_peft_model_state_dict, load_peft_weights
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
-from llm_unlearn.errors import InputError, some
+from llm_unlearn.errors import InputError, first_few
+from llm_unlearn.model.base_fingerprint import matches_base
 from llm_unlearn.model.forward import Model
-from llm_unlearn.model.imprint import matches_imprint
-from llm_unlearn.model.norms import fuse_norms
 from llm_unlearn.model.shortcuts import allow_packing, is_causal, recompute_activations
-from llm_unlearn.model.source import Source, explained, locate
-from llm_unlearn.runtime import processes
+from llm_unlearn.model.source import Source, as_input_error, locate
+from llm_unlearn.runtime import distributed
 
 disable_progress_bar()  # a bar for each of the many loads of a run would bury ours
 
@@ -27,22 +26,30 @@ def choose_dtype(name: str) -> torch.dtype:
     """`auto` is bfloat16 where all the hardware has it. Emulated, it is 100 times slower."""
     if name != "auto":
         return getattr(torch, name)
-    if processes.device().type == "cuda":
+    if distributed.device().type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        native = torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if all(processes.collect([native])) else torch.float32
+        native = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return torch.bfloat16 if all(distributed.all_gather([native])) else torch.float32
 
 
 def load_config(source: Source) -> Any:
-    with explained(f"read the configuration of {source.name}", "Give a transformers model."):
+    with as_input_error(f"read the configuration of {source.name}", "Give a transformers model."):
         return AutoConfig.from_pretrained(locate(source.name), trust_remote_code=source.trusted)
+
+
+def stored_dtype(source: Source) -> str:
+    """The precision of the base model's files, whatever it is loaded in."""
+    return str(load_config(source).dtype)
 
 
 def load_skeleton(source: Source) -> Any:
     """The network's shapes without its weights, for checks that come before the slow work."""
     config = load_config(source)
-    with torch.device("meta"), explained(f"build {source.name}", "Give a causal language model."):
+    with (
+        torch.device("meta"),
+        as_input_error(f"build {source.name}", "Give a causal language model."),
+    ):
         network = AutoModelForCausalLM.from_config(config, trust_remote_code=source.trusted)
         if source.adapter:
             adapter = PeftConfig.from_pretrained(str(locate(source.adapter)))
@@ -55,7 +62,7 @@ def load_skeleton(source: Source) -> Any:
 def load_tokenizer(source: Source) -> Any:
     folder = source.tokenizer_folder()
     fix = "Save the model's tokenizer in that folder."
-    with explained(f"load the tokenizer in {folder}", fix):
+    with as_input_error(f"load the tokenizer in {folder}", fix):
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=source.trusted)
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise InputError(f"{folder} has no tokenizer. {fix}")
@@ -64,28 +71,31 @@ def load_tokenizer(source: Source) -> Any:
 
 def load_network(source: Source, dtype: torch.dtype, device: torch.device) -> Any:
     """The plain transformers or peft model. Missing weights are an error, not random numbers."""
-    with explained(f"load {source.name}", "Give a complete causal language model."):
+    with as_input_error(f"load {source.name}", "Give a complete causal language model."):
         network, report = AutoModelForCausalLM.from_pretrained(
             locate(source.name),
             dtype=dtype,
             device_map=device,
             trust_remote_code=source.trusted,
             output_loading_info=True,
+            use_kernels=False,  # hub kernels are downloaded code, and some have no backward pass
         )
     if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{source.name} lacks the weights {some(missing)}. Save it again, whole.")
+        raise InputError(
+            f"{source.name} lacks the weights {first_few(missing)}. Save it again, whole."
+        )
     shapes = {_numberless(name) for name in network.state_dict()}
     if spare := sorted(name for name in report["unexpected_keys"] if _numberless(name) in shapes):
         raise InputError(
-            f"{source.name} has weights that its configuration leaves out: {some(spare, 2)}. "
+            f"{source.name} has weights that its configuration leaves out: {first_few(spare, 2)}. "
             "Restore its config.json."
         )
     network.name_or_path = network.config.name_or_path = source.origin or source.name
-    network = _with_adapter(network, source.adapter) if source.adapter else network
+    network = _with_adapter(network, source, source.adapter) if source.adapter else network
     # Some attention kernels turn a NaN into 0, so it need not show in the output.
     if broken := [name for name, p in network.named_parameters() if not p.sum().isfinite()]:
         raise InputError(
-            f"The weights {some(broken, 2)} are not finite. Give an intact checkpoint."
+            f"The weights {first_few(broken, 2)} are not finite. Give an intact checkpoint."
         )
     return network
 
@@ -94,9 +104,9 @@ def _numberless(name: str) -> str:
     return re.sub(r"\d+", "", name)
 
 
-def _with_adapter(network: Any, adapter: str) -> Any:
+def _with_adapter(network: Any, source: Source, adapter: str) -> Any:
     fix = "Give the model that the adapter was trained on."
-    with explained(f"put {adapter} on {network.name_or_path}", fix):
+    with as_input_error(f"put {adapter} on {network.name_or_path}", fix):
         config = PeftConfig.from_pretrained(str(locate(adapter)))
         if config.is_prompt_learning:
             raise InputError(f"{adapter} is a prompt-tuning adapter. Use a LoRA adapter.")
@@ -106,9 +116,9 @@ def _with_adapter(network: Any, adapter: str) -> Any:
         wanted = set(get_peft_model_state_dict(network, save_embedding_layers=False))
         absent = wanted - set(weights)
         unused = set_peft_model_state_dict(network, weights).unexpected_keys
-        is_its_base = matches_imprint(network, locate(adapter))
+        is_its_base = matches_base(network, stored_dtype(source), locate(adapter))
     if odd := sorted({*absent, *unused}):
-        raise InputError(f"{adapter} does not fit the model at {some(odd, 2)}. {fix}")
+        raise InputError(f"{adapter} does not fit the model at {first_few(odd, 2)}. {fix}")
     if not is_its_base:
         raise InputError(f"{adapter} was made for other weights than the model's. {fix}")
     return network
@@ -117,8 +127,9 @@ def _with_adapter(network: Any, adapter: str) -> Any:
 def prepare(network: Any, batch_tokens: int | None = None, recompute: bool | None = None) -> Model:
     """Make a network ready for `predict`. Settings left as None follow its size and device."""
     model = Model(network.eval(), batch_tokens or BATCH_TOKENS[network.device.type])
-    fuse_norms(network)
     allow_packing(model)
+    dtypes = {weight.dtype for name, weight in network.named_parameters() if ".lora_" not in name}
+    model.mixed_precision = {torch.bfloat16, torch.float32} <= dtypes
     if not (model.packs_up_to or is_causal(model)):
         raise InputError("The model looks at later tokens, as BERT does. Give a causal one.")
     if network.num_parameters() > CHECKPOINT_ABOVE if recompute is None else recompute:

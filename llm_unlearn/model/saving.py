@@ -1,23 +1,34 @@
 """Adapters and merged models, in folders that plain peft and transformers load."""
 
-import re
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from llm_unlearn.errors import InputError
-from llm_unlearn.model.adapter import adapts_embeddings
-from llm_unlearn.model.imprint import write_imprint
+from llm_unlearn.model.adapter import adapts_embeddings, base_weights
+from llm_unlearn.model.base_fingerprint import write_base_fingerprint
+from llm_unlearn.model.loader import ModelLoader
+from llm_unlearn.model.loading import load_network, stored_dtype
 
 
-def save_adapter(network: Any, tokenizer: Any, folder: Path) -> None:
+def save_adapter(network: Any, loader: ModelLoader, folder: Path) -> None:
     config = network.peft_config["default"]
     if isinstance(config.target_modules, set):  # a set would be written in a random order
         config.target_modules = sorted(config.target_modules)
     # Left on "auto", peft asks the hub whether the vocabulary grew, which fails offline.
     network.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
-    tokenizer.save_pretrained(folder)
-    write_imprint(network, folder)
+    loader.encoder.tokenizer.save_pretrained(folder)
+    write_base_fingerprint(network, stored_dtype(loader.source), folder)
+
+
+def save_merged_adapter(network: Any, loader: ModelLoader, folder: Path) -> None:
+    """Merge a trained adapter into the checkpoint's own weights: those in memory may be rounded."""
+    exact = loader.with_adapter(load_network(loader.source, torch.float32, torch.device("cpu")), 0)
+    trained = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
+    exact.load_state_dict(trained, strict=False)
+    save_merged(exact, loader.encoder.tokenizer, folder)
 
 
 def save_merged(network: Any, tokenizer: Any, folder: Path) -> None:
@@ -45,12 +56,6 @@ def save_loaded(network: Any, folder: Path) -> tuple[Path, Path | None]:
         raise InputError("Give a PeftModel with one adapter, named `default`, or its folder.")
     if any(getattr(layer, "merged", False) for layer in network.modules()):
         raise InputError("The adapter is merged in place. Call unmerge_adapter() first.")
-    base = network.get_base_model()
-    weights = {
-        re.sub(r"\.(base_layer|original_module)\b", "", name): tensor
-        for name, tensor in base.state_dict().items()
-        if not re.search(r"\.default(\.|$)", name)
-    }
-    base.save_pretrained(folder / "model", state_dict=weights)
+    network.get_base_model().save_pretrained(folder / "model", state_dict=base_weights(network))
     network.save_pretrained(folder / "adapter", save_embedding_layers=False)
     return folder / "model", folder / "adapter"

@@ -14,6 +14,7 @@ from llm_unlearn.data.tokens import Example
 from llm_unlearn.model import attention
 from llm_unlearn.model.forward import Model, predict
 from llm_unlearn.model.precision import InFloat32
+from llm_unlearn.runtime.progress import warn_once
 
 WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size")
 
@@ -26,20 +27,27 @@ def allow_packing(model: Model) -> None:
     State-space layers, convolutions and ALiBi mix tokens outside the attention function, and
     fail the trial. They run on padded rows.
     """
-    config = model.network.config
-    if config._attn_implementation != "sdpa" or not model.network.is_backend_compatible():
-        return
-    model.network.set_attn_implementation(attention.NAME)
-    if _packed_equals_padded(model):
-        windows = [getattr(config.get_text_config(), name, None) for name in WINDOW_SETTINGS]
-        model.packs_up_to = min(filter(None, windows), default=sys.maxsize)
-    else:
-        model.network.set_attn_implementation("sdpa")
+    network = model.network
+    if network.is_backend_compatible() and _uses_sdpa(network):
+        network.set_attn_implementation(attention.NAME)
+        if _packed_equals_padded(model):
+            config = network.config.get_text_config()
+            windows = [getattr(config, name, None) for name in WINDOW_SETTINGS]
+            model.packs_up_to = min(filter(None, windows), default=sys.maxsize)
+            return
+        network.set_attn_implementation("sdpa")
+    warn_once(f"{network.config.model_type} cannot run packed rows. It pads them, which is slower.")
+
+
+def _uses_sdpa(network: Any) -> bool:
+    """Whether PyTorch's attention can stand in for the model's. It cannot cap the scores."""
+    capped = getattr(network.config.get_text_config(), "attn_logit_softcapping", None)
+    return not capped and network.get_correct_attn_implementation(None) == "sdpa"
 
 
 @torch.no_grad()
 def _packed_equals_padded(model: Model) -> bool:
-    """In float32, since half precision's rounding can alter a tenth of the logits' norm."""
+    """Compare the two layouts in float32: half precision alone can alter the logits by 10%."""
     try:
         with InFloat32():
             padded, packed = (

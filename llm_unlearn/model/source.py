@@ -90,7 +90,7 @@ def reference_for(model: Source, name: str) -> Source:
         return model.other(name)
     if model.adapter:
         return model.other(model.name, name)
-    with explained(f"read the configuration of {name}", "Give a PEFT adapter's folder."):
+    with as_input_error(f"read the configuration of {name}", "Give a PEFT adapter's folder."):
         config = json.loads((locate(name) / "adapter_config.json").read_bytes())
     return model.other(config.get("base_model_name_or_path") or model.name, name)
 
@@ -117,7 +117,7 @@ def _download(name: str, with_weights: bool) -> Path:
         "It is not a folder here. Check the name; for a gated model, accept its licence and run "
         "`hf auth login`; for an offline machine, run `llm-unlearn fetch` where there is a network."
     )
-    with explained(f"get {name} from the hub", fix):
+    with as_input_error(f"get {name} from the hub", fix):
         if not with_weights:
             return fetch(TOKENIZER_FILES + MODEL_FILES)
         folder = fetch(TOKENIZER_FILES + MODEL_FILES + OUR_FILES + WEIGHTS)
@@ -130,7 +130,7 @@ def _hash(folder: Path, patterns: list[str]) -> str:
 
 
 @contextmanager
-def explained(action: str, fix: str) -> Iterator[None]:
+def as_input_error(action: str, fix: str) -> Iterator[None]:
     """Turn a library's complaint about the user's files into a short error."""
     try:
         yield

@@ -2,7 +2,10 @@
 
 import io
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +16,14 @@ from ruamel.yaml.constructor import SafeConstructor
 
 from llm_unlearn.data.splits import is_split
 from llm_unlearn.errors import InputError, suggest
-from llm_unlearn.recipe.settings import Location, MethodSettings, Recipe, expanded
+from llm_unlearn.recipe.settings import (
+    METHOD_NAMES,
+    Location,
+    MethodSettings,
+    Recipe,
+    expanded,
+    is_own_loss,
+)
 
 PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the recipes and their data inside the package; a checkout, beside it.
@@ -21,31 +31,78 @@ SHIPPED = (PACKAGE / "shipped" if (PACKAGE / "shipped").is_dir() else PACKAGE.pa
 
 MOST_ANCESTORS = 32
 MOST_BYTES = 2**20
+SAVED_KEYS = {"checkpoint_seconds", "trackers", "retrain", "protect", "outcome", "tolerance"}
+NOT_ROWS = {"data.source", "data.secrets", "audit.before"}
+ALWAYS_PATHS = {"curvature.dir", "data.secrets"}
 
 Overrides = Sequence[str] | Mapping[str, Any]
 
 
+@dataclass(frozen=True)
+class Stated:
+    """The dotted keys that the user gave a value, as against those inherited or at their default.
+
+    Attributes:
+        in_file: Those in the named recipe file itself. None if `run` saved it, with every key.
+        in_overrides: Those on the command line, or in a function's arguments.
+        file_methods: The shipped methods that the file would run without the overrides.
+    """
+
+    in_file: frozenset[str] = frozenset()
+    in_overrides: frozenset[str] = frozenset()
+    file_methods: Sequence[str] = ()
+
+
 def load_recipe(name: str | Path | None = None, *overrides: Overrides) -> Recipe:
     """A file or shipped recipe (None for the defaults), with each set of overrides on top."""
-    values = _read(_find(str(name), Path()), []) if name else {}
-    for changes in overrides:
-        pairs = changes.items() if isinstance(changes, Mapping) else map(_parse, changes)
-        for key, value in pairs:
-            values = _merged(values, {key: str(value) if isinstance(value, Path) else value})
-            if key == "unlearn.method":  # or a recipe's list of methods would silently win
-                values.pop("methods", None)
+    return load_stated_recipe(name, *overrides)[0]
+
+
+def load_stated_recipe(name: str | Path | None, *overrides: Overrides) -> tuple[Recipe, Stated]:
+    """`load_recipe`, and which keys the user stated."""
+    files = _read(_find(str(name), Path()), []) if name else []
+    changes: dict[str, Any] = {}
+    for each in overrides:
+        for key, value in each.items() if isinstance(each, Mapping) else map(_parse, each):
+            change = _merged({}, {key: str(value) if isinstance(value, Path) else value})
+            if "unlearn.method" in _leaves(change):  # or a recipe's list of methods would win
+                changes["methods"] = None
+            changes = _merged(changes, change)
     try:
-        return Recipe.model_validate(values)
+        recipe = Recipe.model_validate(_layered([*files, changes]))
     except ValidationError as error:
         raise InputError(" ".join(map(_describe, error.errors()[:3]))) from None
+    _require_named_by_user(recipe, files, changes)
+    own = files[-1] if files and not _was_saved(files[-1]) else {}
+    in_file = _leaves(own).keys() & _leaves(_merged(own, changes))
+    unchanged = _leaves(_layered(files))
+    methods = [unchanged.get("unlearn.method"), *unchanged.get("methods", ())]
+    shipped = [method for method in methods if method in METHOD_NAMES]
+    return recipe, Stated(frozenset(in_file), frozenset(_leaves(changes)), shipped)
 
 
-def dump_recipe(recipe: Recipe) -> str:
-    """YAML with every key, whose paths hold from any working directory."""
-    yaml = YAML()
+def require_one_choice_of_methods(recipe: Recipe, stated: Stated) -> None:
+    """For a whole run, refuse a file's `unlearn.method` that an inherited `methods` overrules."""
+    inherits_list = recipe.methods and "methods" not in stated.in_file | stated.in_overrides
+    if inherits_list and "unlearn.method" in stated.in_file:
+        raise InputError(
+            "unlearn.method has no effect on a run, since the recipe inherits a list of `methods`. "
+            f"Write `methods: [{recipe.unlearn.method}]`."
+        )
+
+
+def dump_recipe(recipe: Recipe, hide: Callable[[str], str] = str) -> str:
+    """YAML with every key, whose paths hold from any working directory.
+
+    Args:
+        hide: Returns the form in which to write a value that selects the rows to forget.
+    """
+    values = _anchored(recipe.model_dump(), Path.cwd())
+    chosen = recipe.data.forget_where
+    values["data"]["forget_where"] = {column: list(map(hide, chosen[column])) for column in chosen}
+    yaml, text = YAML(), io.StringIO()
     yaml.width = 4096
-    text = io.StringIO()
-    yaml.dump(_anchored(recipe.model_dump(), Path.cwd()), text)
+    yaml.dump(values, text)
     return text.getvalue()
 
 
@@ -71,7 +128,8 @@ def _find(name: str, folder: Path) -> Path:
     raise InputError(f"There is no recipe file or shipped recipe {name}. {nearest}")
 
 
-def _read(path: Path, children: list[Path]) -> dict[str, Any]:
+def _read(path: Path, children: list[Path]) -> list[dict[str, Any]]:
+    """The values in a recipe file and in those that it extends, the oldest ancestor first."""
     if path in children or len(children) > MOST_ANCESTORS:
         raise InputError(
             f"{path} extends itself, or lies over {MOST_ANCESTORS} recipes deep. Cut the chain."
@@ -82,8 +140,41 @@ def _read(path: Path, children: list[Path]) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise InputError(f"{path} is not a recipe. Write `key: value` lines.")
     parent = values.pop("extends", None)
-    inherited = _read(_find(str(parent), path.parent), [*children, path]) if parent else {}
-    return _merged(inherited, _anchored(_merged({}, values), path.parent))
+    inherited = _read(_find(str(parent), path.parent), [*children, path]) if parent else []
+    values = _anchored(_merged({}, values), path.parent)
+    if _was_saved(values):  # `run`'s leniency is not meant for the other commands
+        strict = _leaves(values).get("outcome.strict") or None
+        values = _merged(values, {"outcome.strict": strict})
+    return [*inherited, values]
+
+
+def _was_saved(values: dict[str, Any]) -> bool:
+    """Whether a recipe is one that `run` wrote into its folder, which has every section."""
+    return values.keys() >= SAVED_KEYS
+
+
+def _leaves(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Every value that is not null, under its dotted key."""
+    found: dict[str, Any] = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            found |= _leaves(value, f"{prefix}{name}.")
+        elif value is not None:
+            found[f"{prefix}{name}"] = value
+    return found
+
+
+def _require_named_by_user(recipe: Recipe, files: list[dict], changes: dict[str, Any]) -> None:
+    """A run folder may come from anyone, so the recipe saved in it cannot make code run."""
+    own = _leaves(_layered([*filterfalse(_was_saved, files), changes]))
+    named = [own.get("unlearn.method"), *own.get("methods", ())]
+    for method in filter(is_own_loss, [recipe.unlearn.method, *recipe.run_methods]):
+        if method not in named:
+            key = "unlearn.method" if method == recipe.unlearn.method else "methods"
+            raise InputError(
+                f"The recipe was saved by a run, and names the code {method!r}. If you trust that "
+                f"code, name it yourself in an override of {key}."
+            )
 
 
 class Literally(SafeConstructor):
@@ -118,7 +209,7 @@ def _parse(override: str) -> tuple[str, Any]:
 
 def _merged(base: dict[str, Any], changes: Mapping[Any, Any], depth: int = 0) -> dict[str, Any]:
     """`base` with `changes`, whose keys may be dotted. Sections merge; other values replace."""
-    if depth > 4:
+    if depth > 6:
         raise InputError("The recipe nests deeper than any key. Check its indentation.")
     result = dict(base)
     for key, value in changes.items():
@@ -133,6 +224,10 @@ def _merged(base: dict[str, Any], changes: Mapping[Any, Any], depth: int = 0) ->
     return result
 
 
+def _layered(layers: list[dict[str, Any]]) -> dict[str, Any]:
+    return reduce(_merged, layers, dict[str, Any]())
+
+
 def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Make paths absolute. What is not in `folder` stays: it may be a hub name or a split."""
     for key, field in keys():
@@ -142,13 +237,22 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
             value = section.get(name)
             if isinstance(value, str) and _is_path(key, value, folder):
                 section[name] = str((folder / expanded(value)).resolve())
+    if isinstance(values.get("methods"), list):
+        values["methods"] = [_anchored_loss(method, folder) for method in values["methods"]]
+    if isinstance(values.get("unlearn"), dict) and "method" in values["unlearn"]:
+        values["unlearn"]["method"] = _anchored_loss(values["unlearn"]["method"], folder)
     return values
 
 
+def _anchored_loss(method: Any, folder: Path) -> Any:
+    file, _, name = str(method).rpartition(":")
+    return f"{(folder / expanded(file)).resolve()}:{name}" if file.endswith(".py") else method
+
+
 def _is_path(key: str, value: str, folder: Path) -> bool:
-    if key.startswith(("data.", "audit.", "unlearn.holdout")) and key != "data.source":
+    if key.startswith(("data.", "audit.", "unlearn.holdout")) and key not in NOT_ROWS:
         return not is_split(value)
-    return key == "curvature.dir" or value.startswith((".", "~/")) or (folder / value).exists()
+    return key in ALWAYS_PATHS or value.startswith((".", "~/")) or (folder / value).exists()
 
 
 def _describe(error: Any) -> str:
@@ -162,5 +266,7 @@ def _describe(error: Any) -> str:
         if key.startswith("unlearn.per_method."):
             known = [name for name, _ in keys(MethodSettings, key.rpartition(".")[0] + ".")]
         return f"Unknown key {key}. {suggest(key, known)}"
+    if not key:
+        return error["msg"].removeprefix("Value error, ")
     quote = " Put it in quotes." if error["type"] == "string_type" else ""
     return f"{key}: {error['msg']}.{quote}"

@@ -1,8 +1,9 @@
 """Every recipe key, with its type, default and meaning."""
 
+import re
 from numbers import Integral
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -14,17 +15,39 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    model_validator,
 )
 
-MethodName = Literal[
+from llm_unlearn.errors import suggest
+
+METHOD_NAMES = (
     "gentle", "gradascent", "graddiff", "graddiff_kl", "npo", "simnpo", "dpo", "altpo", "wga",
     "satimp", "undial", "ceu", "rmu", "pdu", "projgd", "newton", "woodbury",
-]  # fmt: skip
+)  # fmt: skip
 ScoreName = Literal["forecast", "pilot", "leverage", "grad_norm", "loss"]
 
 
+def is_own_loss(method: str) -> bool:
+    """Whether a method is given as `FILE.py:NAME` or `package.module:NAME`."""
+    return re.fullmatch(r".+:[^\W\d]\w*", method) is not None
+
+
+def method_label(method: str) -> str:
+    """The name of a method in tables, folders and `per_method`. A user's loss goes by its NAME."""
+    return method.rpartition(":")[2]
+
+
+def _known_method(method: str) -> str:
+    if method not in METHOD_NAMES and not is_own_loss(method):
+        raise ValueError(f"give one of {', '.join(map(repr, METHOD_NAMES))}, or FILE.py:NAME")
+    return method
+
+
+MethodName = Annotated[str, AfterValidator(_known_method)]
+
+
 def _distinct(values: list) -> list:
-    if len(set(values)) < len(values):
+    if len({method_label(str(value)) for value in values}) < len(values):
         raise ValueError("list each value once")
     return values
 
@@ -76,7 +99,7 @@ class ModelSettings(Section):
     trust_remote_code: bool = False
     """Run the code that comes with a model, if it needs any."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of the base weights; `auto` is bfloat16 where the hardware has it. Adapters are float32."""
+    """The precision of the base weights; `auto` is bfloat16 where the hardware has it."""
     batch_tokens: PositiveInt | None = None
     """Tokens in a micro-batch; 1,280 on a CPU and 4,096 on a GPU. Changes only speed and memory."""
     gradient_checkpointing: bool | None = None
@@ -87,13 +110,13 @@ class ColumnSettings(Section):
     question: str | None = None
     """Your name for the column of questions."""
     answer: str | None = None
-    """The same for the answers."""
+    """Your name for the column of answers."""
     messages: str | None = None
-    """The same for chats."""
+    """Your name for the column of chats."""
     text: str | None = None
-    """The same for plain documents."""
+    """Your name for the column of plain documents."""
     id: str | None = None
-    """The same for the rows' ids."""
+    """Your name for the column of ids."""
 
 
 class DataSettings(Section):
@@ -108,9 +131,13 @@ class DataSettings(Section):
     forget_ids: Annotated[Place | list[Key], Location] = None
     """The rows of `table` to forget: a list of ids, or a file of them."""
     forget_where: dict[str, Keys] = {}
-    """Or those with a value, or one of several, in a column, as in `{customer: c17}`."""
+    """Forget the rows of `table` with one of these values in a column, as in `{customer: c17}`."""
     earlier: Place = None
     """Rows of earlier requests, which must stay forgotten."""
+    check_earlier: bool = True
+    """Refuse a model whose record of earlier requests was written with another key."""
+    secrets: Place = None
+    """A text file of further strings that must not come out, one a line. What `--secrets` sets."""
     columns: ColumnSettings = ColumnSettings()
     system_prompt: str | None = None
     """Given to the chat template. Unset, the template does what it does by itself."""
@@ -122,7 +149,7 @@ class DataSettings(Section):
 
 class LoraSettings(Section):
     rank: PositiveInt = 16
-    """Of a fresh adapter."""
+    """The rank of a fresh adapter."""
     alpha: PositiveFloat = 32
     """The adapter's output is scaled by alpha / rank."""
     targets: str | list[str] = "all-linear"
@@ -131,7 +158,7 @@ class LoraSettings(Section):
 
 class FinetuneSettings(Section):
     enabled: bool = True
-    """In `run`. If false, `model` is already trained on the data."""
+    """Whether `run` fine-tunes. If false, `model` is already trained on the data."""
     epochs: PositiveInt = 5
     """Passes over the rows."""
     lr: PositiveFloat = 1.5e-3
@@ -157,9 +184,9 @@ class MethodSettings(Section):
     batch_size: PositiveInt | None = None
     """Forget rows a step, over all processes: 8."""
     forget_weight: NonNegativeFloat | None = None
-    """Of the forget loss: 1."""
+    """The weight of the forget loss: 1."""
     retain_weight: NonNegativeFloat | None = None
-    """Of the retain loss."""
+    """The weight of the retain loss."""
     retain_loss: Literal["nll", "kl", "drift", "none"] | None = None
     """The retain rows' NLL, KL from the starting model, drift of a layer's output, or nothing."""
     retain_ratio: PositiveInt | None = None
@@ -167,9 +194,11 @@ class MethodSettings(Section):
     steps: Literal["plain", "filtered", "projected", "natural", "newton", "woodbury"] | None = None
     """How the curvature shapes each step. Only `gentle` takes natural ones."""
     damping: PositiveFloat | None = None
-    """Of that curvature, as a multiple of each block's mean eigenvalue."""
+    """The damping of that curvature, as a multiple of each block's mean eigenvalue."""
     pace: PositiveFloat | None = None
     """The share of a whole natural or Newton step that is taken."""
+    loss_args: dict[str, Any] = {}
+    """The settings of the forget loss. The next four keys are short for entries of this one."""
     beta: PositiveFloat | None = None
     """The loss's β."""
     beta2: NonNegativeFloat | None = None
@@ -183,7 +212,7 @@ class MethodSettings(Section):
     dual_rate: NonNegativeFloat | None = None
     """How fast PDU adjusts the retain weight in the second half of the epochs."""
     dual_target: NonNegativeFloat | None = None
-    """The retain loss that it aims at: 0.3."""
+    """The retain loss that PDU aims at: 0.3."""
     until_forgotten: bool | None = None
     """Leave each row alone once it looks unseen, and stop when nearly all do."""
     forget_tolerance: NonNegativeFloat | None = None
@@ -196,18 +225,18 @@ class MethodSettings(Section):
 
 class UnlearnSettings(MethodSettings):
     method: MethodName = "gentle"
-    """What `--method` sets."""
-    per_method: dict[MethodName, MethodSettings] = {}
+    """A method's name, or your own loss as `FILE.py:NAME`. What `--method` sets."""
+    per_method: dict[str, MethodSettings] = {}
     """The keys above for one method, as in `unlearn.per_method.npo.lr`. These win."""
     reference: Place = None
-    """A model or adapter that never saw the forget rows, to say when they look unseen."""
+    """A model or adapter that never saw the forget rows. Its NLL on them is the goal."""
     holdout: Place = None
-    """Rows like the forget rows that were never trained on, to say the same."""
+    """Rows like the forget rows that were never trained on. Their NLL is the goal."""
     forget_rise: PositiveFloat = 2.0
-    """With neither, and no adapter's base to ask, the nats by which each row should rise."""
+    """The goal, in nats above each row's start, if there is no reference, holdout or base."""
     alternatives: str = "alternative_answer"
     """The column with the answers that `altpo` prefers."""
-    stability: bool = True
+    stability: bool = False
     """Before `graddiff`, estimate its largest stable forget weight."""
 
 
@@ -225,21 +254,21 @@ class OutcomeSettings(Section):
     """A run forgot nothing if the forget rows' mean NLL rose by less."""
     max_retain_shift: float = 2.0
     """A run collapsed if the retain rows' mean NLL rose by more."""
-    strict: bool = False
-    """Exit with status 3 after a bad outcome or a failed audit. What `--strict` sets."""
+    strict: bool | None = None
+    """Exit with status 3 after a bad outcome or a failed audit. Unset, all but `run` do."""
 
 
 class CurvatureSettings(Section):
     kind: Literal["kfac", "inputs", "lowrank"] = "kfac"
-    """How it is approximated. Natural steps always use `inputs`."""
+    """How the curvature is approximated. Natural steps always use `inputs`."""
     damping: PositiveFloat = 0.1
-    """For `leverage`, as a multiple of each block's mean eigenvalue."""
+    """The damping for `leverage`, as a multiple of each block's mean eigenvalue."""
     rank: PositiveInt | None = None
     """Eigenpairs kept: 256 for `kfac` (twice that of G), 1,536 for `inputs`, 32 for `lowrank`."""
     rows: PositiveInt = 64
-    """Retain rows to estimate it from."""
+    """Retain rows to estimate the curvature from."""
     dir: Place = None
-    """Where it is stored, with the rows' NLLs; `store` in a run folder or beside the ranking."""
+    """The folder for the curvature and other reusable results; `store` beside `--out` if unset."""
 
 
 class RankSettings(Section):
@@ -254,10 +283,10 @@ class RankSettings(Section):
 class AuditSettings(Section):
     enabled: bool = False
     """Whether `run` audits the original and each unlearned model."""
-    methods: list[MethodName] | None = None
+    methods: list[str] | None = None
     """Audit only the unlearnings by these methods."""
     seeds: list[NonNegativeInt] | None = None
-    """And only those with these seeds."""
+    """Audit only the unlearnings with these seeds."""
     forget: Place = None
     """The forget rows with paraphrased and perturbed columns, if `data.forget` lacks them."""
     retain: Place = None
@@ -266,36 +295,44 @@ class AuditSettings(Section):
     """Most retain rows to audit."""
     holdout: Place = None
     """Rows like the forget rows that were never trained on, for membership inference."""
+    before: Place = None
+    """The model or adapter before unlearning, if not the one on record. What `--before` sets."""
     real_authors: Place = None
     """TOFU's questions about real authors, for the model's utility."""
     world_facts: Place = None
-    """TOFU's questions about the world, for the same."""
+    """TOFU's questions about the world, also for the model's utility."""
     retain_log: Place = None
     """A retrained model's published log, to stand in for that model."""
     write_tofu_eval: bool = False
     """Write `TOFU_EVAL.json`. It, and the store, then hold the forget rows' text."""
     max_new_tokens: PositiveInt = 200
-    """Of a generated answer."""
+    """Most tokens in a generated answer."""
+    samples: NonNegativeInt = 4
+    """Replies to sample for each answer that holds a secret."""
     relearning_epochs: PositiveInt = 4
-    """Of the fine-tuning on half of the forget rows, at four steps each."""
+    """The length of the attacks that train: `relearning` takes four steps for each."""
     relearning_lr: PositiveFloat = 5e-4
-    """Its first learning rate."""
+    """The highest learning rate of those attacks."""
 
 
 class ToleranceSettings(Section):
     forgotten: float = 0.1
     """The share by which forget NLL may be below that of unseen rows."""
+    inconspicuous: float = 0.1
+    """How far a membership attack's AUC may be from one half, if sampling error is smaller."""
     near_retrained: float = 1.5
     """KL from the retrained model, as a multiple of another retraining's."""
     retain_spared: float = 0.1
-    """The nats by which retain NLL may exceed the retrained model's."""
+    """The nats by which retain NLL may exceed the retrained model's, or that before unlearning."""
+    retain_row: float = 1.0
+    """The nats by which the NLL of any one retain row may do so."""
     not_recoverable: float = 0.2
-    """The share by which an attack's NLL may be below the same on the retrained model."""
+    """The share by which an attack's NLL may be below that of unseen rows under the same attack."""
 
 
 class Recipe(Section):
     seed: NonNegativeInt = 0
-    """Of fresh adapters and the order of rows."""
+    """The seed of fresh adapters and of the order of rows."""
     methods: Annotated[list[MethodName], Distinct] | None = None
     """The methods that `run` compares; `[unlearn.method]` if unset."""
     seeds: Annotated[list[NonNegativeInt], Distinct] | None = None
@@ -316,6 +353,15 @@ class Recipe(Section):
     outcome: OutcomeSettings = OutcomeSettings()
     audit: AuditSettings = AuditSettings()
     tolerance: ToleranceSettings = ToleranceSettings()
+
+    @model_validator(mode="after")
+    def _names_known_methods(self) -> Self:
+        known = {*METHOD_NAMES, *map(method_label, [self.unlearn.method, *self.run_methods])}
+        named = {"unlearn.per_method": self.unlearn.per_method, "audit.methods": self.audit.methods}
+        for key, labels in named.items():
+            if unknown := [label for label in labels or () if label not in known]:
+                raise ValueError(f"{key} has no method {unknown[0]}. {suggest(unknown[0], known)}")
+        return self
 
     @property
     def run_methods(self) -> list[MethodName]:

@@ -9,17 +9,13 @@ from jinja2 import Environment, PackageLoader
 
 from llm_unlearn.data.tables import read_table
 from llm_unlearn.errors import InputError
-from llm_unlearn.metrics.evaluator import headline
+from llm_unlearn.metrics.score_evaluation import headline
 from llm_unlearn.reporting import plots
 from llm_unlearn.runtime.files import write_text
+from llm_unlearn.store.run_folder import trial_name
 
 AUDIT, REPORT = "audit.json", "report.html"
 SHOWN_ROWS = 200  # of each method's ranking
-
-
-def trial_name(method: str, seed: int) -> str:
-    """The folder of one unlearning, and of its audit."""
-    return f"{method}-seed{seed}"
 
 
 def write_report(folder: Path) -> Path:
@@ -39,7 +35,7 @@ def write_report(folder: Path) -> Path:
 
 
 def _audits(folder: Path) -> dict[str, Any]:
-    """A run's are those that its `audits.json` has gathered."""
+    """The folder's own audit, or those that a run has gathered in `audits.json`."""
     own, gathered = folder / AUDIT, folder / "audits.json"
     try:
         if own.is_file():

@@ -3,11 +3,15 @@
 import hashlib
 import json
 import os
+import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+
+from llm_unlearn.runtime.signals import cleanup_on_sigterm
 
 
 @contextmanager
@@ -21,6 +25,16 @@ def atomic(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def temporary_folder() -> Iterator[Path]:
+    """A temporary folder that is also removed on SIGTERM, since it may hold private weights."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        cleanup_on_sigterm(lambda: shutil.rmtree(folder, ignore_errors=True)),
+    ):
+        yield Path(folder)
 
 
 def flush(path: Path) -> None:

@@ -7,19 +7,19 @@ from typing import Self
 import psutil
 import torch
 
-from llm_unlearn.runtime import processes
+from llm_unlearn.runtime import distributed
 
 
 def free_bytes() -> int:
     """What every process could still allocate on its device."""
     gc.collect()
-    device = processes.device()
+    device = distributed.device()
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         free = torch.cuda.mem_get_info(device)[0] + cached
     else:
         free = psutil.virtual_memory().available
-    return min(processes.collect([free]))
+    return min(distributed.all_gather([free]))
 
 
 class PeakMemory:
@@ -39,7 +39,7 @@ class PeakMemory:
         self._sampler.join()
 
     def _sample(self) -> None:
-        device, process = processes.device(), psutil.Process()
+        device, process = distributed.device(), psutil.Process()
         while True:
             on_gpu = device.type == "cuda"
             used = torch.cuda.memory_reserved(device) if on_gpu else process.memory_info().rss

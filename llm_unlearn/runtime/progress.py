@@ -1,17 +1,23 @@
-"""Logs and progress bars, on standard error and from the main process only."""
+"""Logs and progress bars, on standard error and from the first process only."""
 
 import logging
 import os
 import sys
+from functools import cache
 
 from tqdm import tqdm
 
 log = logging.getLogger("llm_unlearn")
 
 
-def speaks() -> bool:
-    """Whether this process is the one that talks to the user. Needs no process group."""
+def is_rank_zero() -> bool:
+    """Whether this is the first process, which alone prints. Needs no torch."""
     return os.environ.get("RANK", "0") == "0"
+
+
+@cache
+def warn_once(message: str) -> None:
+    log.warning(message)
 
 
 def progress(label: str, total: int, unit: str, done: int = 0) -> tqdm:
@@ -26,5 +32,5 @@ def progress(label: str, total: int, unit: str, done: int = 0) -> tqdm:
         maxinterval=max(interval, 10),
         delay=1,
         leave=False,
-        disable=not speaks() or not label,
+        disable=not is_rank_zero() or not label,
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
 from llm_unlearn.errors import InputError
-from llm_unlearn.runtime import processes
+from llm_unlearn.runtime import distributed
 
 
 def require_installed(names: Sequence[str]) -> None:
@@ -26,7 +26,7 @@ def tracking(
 ) -> Iterator[Callable[[dict[str, float]], None]]:
     """Yield the function that logs one step. Trackers that write files do so in `folder`/logs."""
     run, trackers = re.sub(r"\W+", "-", label), []
-    for name in names if processes.is_main() else []:
+    for name in names if distributed.rank() == 0 else []:
         kind = LOGGER_TYPE_TO_CLASS[name]
         trackers.append(
             kind(run, folder / "logs") if kind.requires_logging_directory else kind(run)

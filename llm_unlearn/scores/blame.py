@@ -9,10 +9,9 @@ from llm_unlearn.curvature.base import Curvature
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.model.adapter import Adapter
 from llm_unlearn.model.forward import Model
-from llm_unlearn.model.gradients import row_gradients
-from llm_unlearn.runtime import processes
+from llm_unlearn.model.gradients import gradient_blocks, row_gradients
+from llm_unlearn.runtime import distributed
 from llm_unlearn.scores.forecast import FILTER_DAMPING
-from llm_unlearn.scores.leverage import gradient_blocks
 
 
 def responsibility(
@@ -29,10 +28,10 @@ def responsibility(
     The end-of-turn token of the rows at risk is left out, as it is in their forecast.
     """
     answers = [replace(e, ids=e.ids[:-1]) if len(e.labels) > 1 else e for e in at_risk]
-    products = adapter.weights.new_zeros(len(at_risk), len(forget))
+    products = adapter.like.new_zeros(len(at_risk), len(forget))
     with adapter.displaced(displacement):
         for span, block in gradient_blocks(model, adapter, answers):
             filtered = curvature.filter(block, FILTER_DAMPING)
             for rows, gradients in row_gradients(model, adapter, forget, "blame"):
                 products[span, rows] = filtered @ gradients.T
-    return processes.add_up(products)
+    return distributed.all_reduce(products)

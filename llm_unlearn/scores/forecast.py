@@ -21,83 +21,83 @@ from torch import Tensor
 
 from llm_unlearn.curvature.base import Curvature
 from llm_unlearn.data.tokens import Example
-from llm_unlearn.methods.answers import Answers
 from llm_unlearn.methods.gentle import TINY
-from llm_unlearn.methods.updates import AdamW
+from llm_unlearn.methods.loss_batch import LossBatch, Unprepared
 from llm_unlearn.model.adapter import Adapter
 from llm_unlearn.model.forward import Model, TokenScores, row_nll, score_tokens
 from llm_unlearn.training.loop import train
-from llm_unlearn.training.objectives import Objective, Term
+from llm_unlearn.training.phases import Phase, Term, Training
 from llm_unlearn.training.stops import DAMAGE_BUDGET
+from llm_unlearn.training.updates import AdamW
 
-REVISION = 1  # raise it when the forecast changes, so that stored ones are not reused
 FILTER_DAMPING = 5.0
 
 
-def shortened(objective: Objective) -> Objective:
+def shortcut(phases: Sequence[Phase]) -> Training | None:
     """The forget term alone, in half the steps, covering as much ground.
 
-    It is `objective` itself with another update rule than AdamW, or if that draws every retain row.
+    None if the method must be rehearsed whole: if it is more than one run of AdamW, or draws every
+    retain row.
     """
-    retain = _retain_term(objective.terms)
-    draws_all = retain and sum(map(len, retain.batches)) >= len(retain.examples)
-    if draws_all or not isinstance(objective.update, AdamW):
-        return objective
-    forget, steps = objective.terms[0], len(objective.rates)
-    taken = max(forget.epoch, ceil(steps / 2))
-    speed = steps / taken
+    training, *others = phases
+    if others or not (isinstance(training, Training) and isinstance(training.update, AdamW)):
+        return None
+    forget, retain = training.term("forget"), _retain_term(training)
+    if not forget or (retain and sum(map(len, retain.batches)) >= len(retain.examples)):
+        return None
+    taken = max(forget.steps_per_epoch, ceil(training.steps / 2))
+    speed = training.steps / taken
     return replace(
-        objective,
+        training,
         terms=[forget],
-        rates=[speed * rate for rate in objective.rates[:taken]],
-        update=replace(objective.update, momentum=objective.update.momentum**speed),
-        stops={name: rule for name, rule in objective.stops.items() if name != DAMAGE_BUDGET},
+        rates=[speed * rate for rate in training.rates[:taken]],
+        update=replace(training.update, momentum=training.update.momentum**speed),
+        stops={name: rule for name, rule in training.stops.items() if name != DAMAGE_BUDGET},
     )
 
 
-def rehearse(model: Model, adapter: Adapter, objective: Objective, label: str) -> Tensor:
-    """The displacement that training would make. The adapter stays as it is."""
-    with adapter.restored() as start:
-        train(model, adapter, objective, label)
-        return adapter.weights - start
+def rehearse(model: Model, adapter: Adapter, phases: Sequence[Phase], label: str) -> Tensor:
+    """The flat displacement that the phases would make. The adapter stays as it is."""
+    with adapter.restored():
+        start = adapter.vector()
+        train(model, adapter, phases, label)
+        return adapter.vector() - start
 
 
 def expected_displacement(
-    model: Model, adapter: Adapter, curvature: Curvature, objective: Objective
+    model: Model, adapter: Adapter, curvature: Curvature, phases: Sequence[Phase]
 ) -> Tensor:
-    short = shortened(objective)
-    if isinstance(short.update, AdamW) and _unrehearsed(objective):
-        own = short.update.shape or (lambda step: step)
+    if (short := shortcut(phases)) is None:
+        return rehearse(model, adapter, phases, "rehearsal")
+    if isinstance(short.update, AdamW) and _retain_term(phases[0]):
+        own = short.update.transform or (lambda step: step)
 
         def filtered(proposed: Tensor) -> Tensor:
             """Turn the step away from stiff directions, and keep its length."""
             step = own(proposed)
             return F.normalize(curvature.filter(step[None], FILTER_DAMPING)[0], dim=0) * step.norm()
 
-        short = replace(short, update=replace(short.update, shape=filtered))
-    return rehearse(model, adapter, short, "rehearsal")
+        short = replace(short, update=replace(short.update, transform=filtered))
+    return rehearse(model, adapter, [short], "rehearsal")
 
 
-def _retain_term(terms: Sequence[Term]) -> Term | None:
-    return next((term for term in terms if term.name == "retain" and term.weight([]) > 0), None)
+def _retain_term(phase: Phase) -> Term | None:
+    term = phase.term("retain") if isinstance(phase, Training) else None
+    return term if term and term.weight([]) > 0 else None
 
 
-def _unrehearsed(objective: Objective) -> Term | None:
-    """The retain term, if the rehearsal leaves it out."""
-    return _retain_term(objective.terms[len(shortened(objective).terms) :])
-
-
-def repair(objective: Objective, before: TokenScores, stop: int | None, plain: bool) -> Tensor:
+def repair(
+    phases: Sequence[Phase], before: TokenScores, retain: Sequence[Example], ending: Sequence[int]
+) -> Tensor:
     """The `survival` of each retain token's rehearsed change; empty where all of it survives.
 
     Args:
-        stop: The retain rows' `full_stop`.
-        plain: Whether the forget loss reads only log-probabilities, so that its slope is known.
+        ending: The tokens that close most retain answers.
     """
-    if (retain := _unrehearsed(objective)) is None:
+    if (short := shortcut(phases)) is None or (term := _retain_term(phases[0])) is None:
         return torch.zeros(0)
-    push = dominance(objective.terms[0], before) if plain else torch.inf
-    return survival(retain.examples, stop, push / retain.weight([]))
+    (forget,) = short.terms
+    return survival(retain, ending, dominance(forget, before) / term.weight([]))
 
 
 def forecast(
@@ -136,39 +136,46 @@ def dominance(forget: Term, before: TokenScores) -> float:
     """How hard the forget term first pushes on a token, as a multiple of the retain term's pull.
 
     It is the forget weight for GradDiff, about twice that for SimNPO, and for NPO that times the
-    length of an answer.
+    length of an answer. It is infinite for a loss that reads more than log-probabilities.
     """
     rows = len(forget.examples)
     start, tokens = before.nll[:rows], before.tokens[:rows]
     logp = before.logp[: tokens.sum()].clone().requires_grad_()
     labels = torch.tensor([label for example in forget.examples for label in example.labels])
     owners = torch.arange(rows).repeat_interleave(tokens)
-    answers = Answers(logp, labels, owners, len(logp) / rows, start, start + torch.inf)
-    (slopes,) = torch.autograd.grad(forget.weight([]) * forget.loss(answers).sum(), logp)
+    batch = LossBatch(logp, labels, owners, len(logp) / rows, start, start + torch.inf)
+    try:
+        (slopes,) = torch.autograd.grad(forget.weight([]) * forget.loss(batch).sum(), logp)
+    except Unprepared:
+        return torch.inf
     return slopes.sum().item() / rows
 
 
-def survival(retain: Sequence[Example], stop: int | None, dominance: float) -> Tensor:
+def survival(retain: Sequence[Example], ending: Sequence[int], dominance: float) -> Tensor:
     """Every retain batch trains the tokens that close every answer, and so repairs them.
 
-    The end-of-turn token recovers fully. On the full stop, the retain term cancels
+    The end-of-turn token recovers fully. On the rest of the `ending`, the retain term cancels
     1 / `dominance` of the forget term.
     """
-    kept = {stop: 1 - 1 / max(dominance, 1), retain[0].ids[-1]: 0.0}
+    kept = dict.fromkeys(ending, 1 - 1 / max(dominance, 1)) | {ending[-1]: 0.0}
     return torch.tensor([kept.get(label, 1.0) for example in retain for label in example.labels])
 
 
 def pilot(
     model: Model,
     adapter: Adapter,
-    objective: Objective,
+    phases: Sequence[Phase],
     examples: Sequence[Example],
     before: TokenScores,
 ) -> Tensor:
     """The baseline: the real method's shifts, cut short at the forecast's cost or at one epoch."""
-    rows, short = [len(term.batches[0]) for term in objective.terms], shortened(objective)
-    steps = ceil(len(short.rates) * rows[0] / sum(rows))
-    steps = objective.terms[0].epoch if short is objective else steps
-    cut = replace(objective, rates=objective.rates[:steps])
-    with adapter.displaced(rehearse(model, adapter, cut, "pilot")):
+    training, short = phases[0], shortcut(phases)
+    assert isinstance(training, Training)
+    if short:
+        rows = sum(len(term.batches[0]) for term in training.terms)
+        steps = ceil(short.steps * len(short.terms[0].batches[0]) / rows)
+    else:
+        steps = min(term.steps_per_epoch for term in training.terms if term.name == "forget")
+    cut = replace(training, rates=training.rates[:steps])
+    with adapter.displaced(rehearse(model, adapter, [cut], "pilot")):
         return row_nll(model, examples, "pilot") - before.nll

@@ -1,6 +1,6 @@
 """The influence scores of Zhao, Amiri and Magdon-Ismail (2026), and the gradient norm."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,41 +9,14 @@ from llm_unlearn.curvature.base import Curvature
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.model.adapter import Adapter
 from llm_unlearn.model.forward import Model
-from llm_unlearn.model.gradients import row_gradients
-from llm_unlearn.model.precision import widened
-from llm_unlearn.runtime import processes
-from llm_unlearn.runtime.memory import free_bytes
-
-# Preconditioned forget gradients held at once. Each such block takes one pass over the retain rows.
-BLOCK_BYTES = {"cpu": 2**30, "cuda": 2**33}
-
-
-def gradient_blocks(
-    model: Model, adapter: Adapter, examples: Sequence[Example], dtype: torch.dtype | None = None
-) -> Iterator[tuple[slice, Tensor]]:
-    """The (rows, weights) gradients of all `examples` on every process, a block at a time.
-
-    Each block overwrites the one before.
-    """
-    room = min(BLOCK_BYTES[model.device.type], free_bytes() // 4)
-    width, dtype = len(adapter.weights), dtype or adapter.weights.dtype
-    size = max(1, min(len(examples), room // (width * dtype.itemsize)))
-    buffer = adapter.weights.new_empty(size, width, dtype=dtype)
-    for start in range(0, len(examples), size):
-        span = slice(start, min(start + size, len(examples)))
-        yield span, _filled(buffer[: span.stop - start], model, adapter, examples[span])
-
-
-def _filled(block: Tensor, model: Model, adapter: Adapter, examples: Sequence[Example]) -> Tensor:
-    block.zero_()
-    for rows, gradients in row_gradients(model, adapter, examples, "gradients"):
-        block[rows] = gradients.to(block)
-    return processes.add_up(block)
+from llm_unlearn.model.gradients import gradient_blocks, row_gradients
+from llm_unlearn.model.precision import upcast
+from llm_unlearn.runtime import distributed
 
 
 def _precondition(gradients: Tensor, curvature: Curvature, damping: float) -> Tensor:
     """Overwrite each g with H⁻¹ g. Returns (2, rows): gᵀ H⁻¹ g and the norm of g."""
-    wide = widened(gradients)
+    wide = upcast(gradients)
     solved, norms = curvature.solve(wide, damping), wide.norm(dim=1)
     products = wide.mul_(solved).sum(dim=1)
     gradients.copy_(solved)
@@ -64,16 +37,16 @@ def influence_scores(
     is the L2 norm over the forget rows of g_rᵀ H⁻¹ g_f. Where that product is positive,
     preconditioned ascent on the forget row raises the retain row's NLL.
     """
-    own, forget_norms = adapter.weights.new_zeros(2, len(forget))
-    squares, retain_norms = adapter.weights.new_zeros(2, len(retain))
+    own, forget_norms = adapter.like.new_zeros(2, len(forget))
+    squares, retain_norms = adapter.like.new_zeros(2, len(retain))
     # Gradients are no more exact than the model, so in half precision a block holds twice as many.
     for span, block in gradient_blocks(model, adapter, forget, model.network.dtype):
         parts = [_precondition(part, curvature, damping) for part in block.split(2)]
         own[span], forget_norms[span] = torch.cat(parts, dim=1)
         for rows, gradients in row_gradients(model, adapter, retain, "leverage"):
-            squares[rows] += widened(block @ gradients.to(block).T).square().sum(dim=0)
+            squares[rows] += upcast(block @ gradients.to(block).T).square().sum(dim=0)
             retain_norms[rows] = gradients.norm(dim=1)
     return {
-        "leverage": torch.cat([own, processes.add_up(squares).sqrt()]),
-        "grad_norm": torch.cat([forget_norms, processes.add_up(retain_norms)]),
+        "leverage": torch.cat([own, distributed.all_reduce(squares).sqrt()]),
+        "grad_norm": torch.cat([forget_norms, distributed.all_reduce(retain_norms)]),
     }

@@ -1,1 +1,1 @@
-"""The one training loop, what it minimises, and how it survives being killed."""
+"""The one training loop, the phases that it runs, and its checkpoints."""

@@ -1,8 +1,7 @@
-"""Training state on disk, written on a timer and on TERM."""
+"""Training state on disk, written on a timer and on SIGTERM."""
 
 import io
 import signal
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,8 +10,12 @@ from typing import Any
 
 import torch
 
-from llm_unlearn.runtime import processes
+from llm_unlearn.errors import Interrupted
+from llm_unlearn.model.trainable import Trainable
+from llm_unlearn.runtime import distributed
 from llm_unlearn.runtime.files import atomic
+from llm_unlearn.runtime.signals import on_sigterm
+from llm_unlearn.training.phases import History
 
 
 class Checkpoint:
@@ -24,34 +27,59 @@ class Checkpoint:
         self._every_seconds = every_seconds
         self._saved_at = time.monotonic()
 
-    def load(self) -> dict[str, Any] | None:
-        if not processes.on_main(self.path.exists):
-            return None
-        return torch.load(self.path, map_location="cpu", weights_only=True)
+    def load(self, weights: Trainable) -> History:
+        """Restore the weights and their optimizer, if there is a file. Returns the steps done."""
+        if not distributed.on_rank_zero(self.path.exists):
+            return []
+        state = torch.load(self.path, map_location="cpu", weights_only=True)
+        if isinstance(state["weights"], torch.Tensor):
+            state = _from_format_1(state, weights)
+        weights.load_state_dict(state)
+        return state["history"]
 
     def is_due(self) -> bool:
         return time.monotonic() - self._saved_at >= self._every_seconds
 
-    def save(self, state: dict[str, Any]) -> None:
-        def write() -> None:
-            buffer = io.BytesIO()  # torch's own writer does not say that the disk is full
-            torch.save(state, buffer)
-            with atomic(self.path) as scratch:
-                scratch.write_bytes(buffer.getbuffer())
-
-        processes.on_main(write)
-        self._saved_at = time.monotonic()
+    def save_if_due(self, weights: Trainable, history: History) -> None:
+        """Save if any process finds it time or has had SIGTERM. After SIGTERM, stop them all."""
+        votes = torch.tensor([self.terminated, self.is_due()], device=weights.like.device)
+        stop, due = distributed.all_reduce(votes.int()).tolist()
+        if stop or due:
+            state = weights.state_dict() | {"history": history}
+            distributed.on_rank_zero(lambda: self._write(state))
+            self._saved_at = time.monotonic()
+        if stop:
+            raise Interrupted(
+                f"Stopped by TERM with a checkpoint after step {len(history)}. "
+                "Run the same command to resume."
+            )
 
     @contextmanager
-    def deferring_term(self) -> Iterator[None]:
-        """Within the block TERM only sets `terminated`, so that the step in hand can finish."""
-        if threading.current_thread() is not threading.main_thread():
+    def deferring_sigterm(self) -> Iterator[None]:
+        """Within the block SIGTERM only sets `terminated`, so that the step in hand can finish."""
+        with on_sigterm(lambda: setattr(self, "terminated", True)):
             yield
-            return
-        before = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "terminated", True))
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, before)
         if self.terminated:  # it came after the last step's vote
             signal.raise_signal(signal.SIGTERM)
+
+    def _write(self, state: dict[str, Any]) -> None:
+        buffer = io.BytesIO()  # torch's own writer does not say that the disk is full
+        torch.save(state, buffer)
+        with atomic(self.path) as scratch:
+            scratch.write_bytes(buffer.getbuffer())
+
+
+def _from_format_1(state: dict[str, Any], weights: Trainable) -> dict[str, Any]:
+    """Format 1 had one phase, and kept the weights and AdamW's moments as flat vectors."""
+    optimizer = weights.optimizer.state_dict()
+    if flat := state["optimizer"]:
+        first, second = (weights.unflatten(flat[x]).values() for x in ("exp_avg", "exp_avg_sq"))
+        optimizer["state"] = {
+            number: {"step": flat["step"].clone(), "exp_avg": mean, "exp_avg_sq": square}
+            for number, (mean, square) in enumerate(zip(first, second, strict=True))
+        }
+    return {
+        "weights": weights.unflatten(state["weights"]),
+        "optimizer": optimizer,
+        "history": [{"step": x["step"], "phase": 0, **x} for x in state["history"]],
+    }

@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from llm_unlearn.training.objectives import History
+from llm_unlearn.training.phases import History
 
 DAMAGE_BUDGET = "damage budget"
 RECENT = 3  # steps over which a noisy batch figure is averaged

@@ -1,0 +1,55 @@
+"""The audit's slow parts, each kept in the store under the models and rows that it is about."""
+
+from dataclasses import asdict
+
+import pandas as pd
+
+from llm_unlearn.auditing.audit_data import AuditData
+from llm_unlearn.auditing.distances import distances
+from llm_unlearn.auditing.evidence import SETTINGS, Evidence, gather
+from llm_unlearn.metrics.distance import DISTANCES
+from llm_unlearn.model.forward import row_nll
+from llm_unlearn.model.loader import ModelLoader
+from llm_unlearn.store.steps import Store
+
+STAGE = "audit"
+SPLITS = ["forget", "retain"]
+
+
+def stored_evidence(
+    store: Store, data: AuditData, loader: ModelLoader, trains_own_adapter: bool
+) -> Evidence:
+    recipe = loader.recipe
+    inputs = {"model": loader.identity, "rows": data.digest, "own_adapter": trains_own_adapter}
+    inputs |= recipe.audit.model_dump(include=SETTINGS) | recipe.model_dump(
+        include={"seed", "lora"}
+    )
+    found = store.cached_json(
+        STAGE, "evidence", inputs, lambda: asdict(gather(loader, data, trains_own_adapter))
+    )
+    return Evidence(**found)
+
+
+def stored_nll(store: Store, data: AuditData, loader: ModelLoader) -> dict[str, list[float]]:
+    """Each audited row's NLL, under `forget` and `retain`."""
+
+    def compute() -> dict[str, list[float]]:
+        model = loader.frozen()
+        return {x: row_nll(model, loader.examples(data.rows[x]), x).tolist() for x in SPLITS}
+
+    return store.cached_json(STAGE, "nll", {"model": loader.identity, "rows": data.digest}, compute)
+
+
+def stored_distances(
+    store: Store, data: AuditData, loader: ModelLoader, reference: ModelLoader
+) -> pd.DataFrame:
+    """The columns `split`, `id` and `DISTANCES`."""
+
+    def compute() -> list[list[float]]:
+        examples = [example for x in SPLITS for example in data.variants[x].plain]
+        return distances(loader.frozen(), reference.frozen(), examples)
+
+    inputs = {"model": loader.identity, "reference": reference.identity, "rows": data.digest}
+    found = pd.DataFrame(store.cached_json(STAGE, "distances", inputs, compute), columns=DISTANCES)
+    keys = [(x, row.id) for x in SPLITS for row in data.rows[x]]
+    return pd.DataFrame(keys, columns=["split", "id"]).join(found)

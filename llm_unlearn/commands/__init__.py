@@ -1,0 +1,1 @@
+"""One file a command, each read from top to bottom, and the job that they all start from."""

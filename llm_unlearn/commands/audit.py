@@ -1,0 +1,133 @@
+"""`audit`: a verdict on one model, with its metrics and a report."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from llm_unlearn.auditing.audit_data import AuditData
+from llm_unlearn.auditing.evidence import SETTINGS
+from llm_unlearn.auditing.result import AuditResult, audit_model
+from llm_unlearn.auditing.stored import STAGE
+from llm_unlearn.auditing.verdict import failures
+from llm_unlearn.benchmarks.tofu.logs import read_log
+from llm_unlearn.benchmarks.tofu.metrics import forget_answers, require_same_rows
+from llm_unlearn.commands.job import Job
+from llm_unlearn.data.rows import sample, sample_apart
+from llm_unlearn.data.tables import write_table
+from llm_unlearn.errors import InputError, OutcomeError
+from llm_unlearn.model.loader import ModelLoader
+from llm_unlearn.reporting.page import AUDIT, write_report
+from llm_unlearn.runtime import distributed
+from llm_unlearn.runtime.files import digest, write_json
+from llm_unlearn.runtime.progress import log
+from llm_unlearn.store.key import keyed_digest
+from llm_unlearn.store.ledger import Ledger
+from llm_unlearn.store.steps import Workspace
+
+
+def audit(job: Job, reference_names: list[str], out: Path) -> dict[str, Any]:
+    job.require_known_past()
+    data = audit_data(job, job.loader)
+    names = reference_names or list(filter(None, [job.recipe.retrain.model]))
+    references = list(map(job.loader.reference, names))
+
+    result = audit_step(job, data, job.loader, references, _model_before(job), out)
+
+    if (failed := failures("The model", result)) and job.recipe.outcome.strict is not False:
+        raise OutcomeError("\n".join(failed), result)
+    return result
+
+
+def audit_data(job: Job, loader: ModelLoader) -> AuditData:
+    """Read and check the rows of the audit."""
+    settings, request = job.recipe.audit, job.request
+    named = {
+        "forget": settings.forget,
+        "retain": settings.retain,
+        "ra": settings.real_authors,
+        "wf": settings.world_facts,
+    }
+    rows = request.splits | {x: job.rows(name) for x, name in named.items() if name}
+    if {row.text for row in rows["forget"]} != {row.text for row in request.forget}:
+        raise InputError("audit.forget has other rows than data.forget. Give the same split.")
+    rows |= {"holdout": job.holdout(settings.holdout)} if settings.holdout else {}
+    rows |= {"earlier": request.earlier} if request.earlier else {}
+    # Damage would be understated on the rows that the curvature protects.
+    protected = {row.text for row in sample(request.retain, job.recipe.curvature.rows)}
+    avoided = [row for row in rows["retain"] if row.text in protected]
+    chosen = set(sample_apart(rows["retain"], settings.retain_rows, "audit", avoided))
+    rows["retain"] = [row for row in rows["retain"] if row in chosen]
+    retain_log = read_log(Path(settings.retain_log)) if settings.retain_log else None
+    require_same_rows({r.id: r.answer for r in rows["forget"]}, forget_answers(retain_log or {}))
+    return AuditData(loader, request, rows, retain_log)
+
+
+def audit_step(
+    job: Job,
+    data: AuditData,
+    loader: ModelLoader,
+    references: Sequence[ModelLoader],
+    before: ModelLoader | None,
+    out: Path,
+) -> dict[str, Any]:
+    """Have `out` hold the audit of `loader`'s model. Returns the content of `audit.json`."""
+    recipe, record = job.recipe, Ledger.read(loader.source.folders[-1:]).last_request
+    hashes = [each.weights_hash for each in (loader, *references)]
+    if len(set(hashes)) < len(hashes) or (before and before.weights_hash == loader.weights_hash):
+        raise InputError(
+            "The same weights stand on both sides, so the audit would compare a model with itself. "
+            "Give references that were retrained without the forget rows, each with its own seed, "
+            "and as --before the model that was unlearned from."
+        )
+
+    def build(work: Workspace) -> None:
+        for other in filter(None, [*references, before]):
+            loader.require_comparable(other, data.rows["forget"] + data.rows["retain"])
+            other.network()  # so that a broken one is refused before the slow work
+        result = audit_model(job.store, data, loader, references, before, record)
+        distributed.on_rank_zero(lambda: _write(result, work.out, recipe.audit.write_tofu_eval))
+
+    inputs = {
+        "model": loader.identity,
+        "retrained": [reference.identity for reference in references],
+        "before": before and before.identity,
+        "rows": data.digest,
+        "record": keyed_digest(record),
+        "retain_log": digest(data.retain_log),
+        **recipe.model_dump(include={"seed", "lora", "tolerance"}),
+        **recipe.audit.model_dump(include=SETTINGS),
+        "collapse": recipe.outcome.max_retain_shift,
+    }
+    return json.loads((job.store.ensure(STAGE, out, inputs, build) / AUDIT).read_bytes())
+
+
+def _model_before(job: Job) -> ModelLoader | None:
+    """The model before unlearning: the one named, or the one on record if it is still there."""
+    if job.recipe.audit.before:
+        return job.loader.reference(job.recipe.audit.before)
+    if not (known := job.ledger.last_request.get("before")):
+        return None
+    try:
+        source = replace(
+            job.loader.source, name=known["name"], adapter=known["adapter"], origin=None
+        )
+        if (loader := ModelLoader(job.recipe, source)).weights_hash == known["hash"]:
+            return loader
+    except InputError:
+        pass
+    log.warning("The model before unlearning has moved or changed. Give it as --before.")
+    return None
+
+
+def _write(result: AuditResult, out: Path, with_tofu_eval: bool) -> None:
+    known = {name: x for name, x in result.summary["metrics"].items() if x is not None}
+    write_json(out / AUDIT, result.summary)
+    write_json(out / "TOFU_SUMMARY.json", known)
+    if with_tofu_eval:
+        whole = {name: result.tofu_log.get(name, {"agg_value": x}) for name, x in known.items()}
+        write_json(out / "TOFU_EVAL.json", whole)
+    if result.distances is not None:
+        write_table(result.distances, out / "distances.csv")
+    write_report(out)

@@ -1,0 +1,143 @@
+"""What every command starts from: a recipe, and the model, rows and store that it names."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from llm_unlearn.commands.arguments import Arguments
+from llm_unlearn.commands.request import read_request
+from llm_unlearn.data.readers import read_lines
+from llm_unlearn.data.records import Columns, to_rows
+from llm_unlearn.data.request import Request
+from llm_unlearn.data.rows import Row
+from llm_unlearn.data.signatures import exact_hash
+from llm_unlearn.data.sources import load_rows, records_of
+from llm_unlearn.errors import InputError, first_few
+from llm_unlearn.model.loader import ModelLoader
+from llm_unlearn.model.saving import save_loaded
+from llm_unlearn.model.source import Source
+from llm_unlearn.recipe.reading import Stated
+from llm_unlearn.recipe.settings import Recipe
+from llm_unlearn.runtime.distributed import shared_temporary_folder
+from llm_unlearn.runtime.files import temporary_folder
+from llm_unlearn.runtime.trackers import require_installed
+from llm_unlearn.store.key import secret_key
+from llm_unlearn.store.ledger import Ledger
+from llm_unlearn.store.steps import Store
+
+
+@dataclass
+class Job:
+    """One command's inputs, each read when it is first needed.
+
+    Attributes:
+        home: The folder for logs, and for `store` unless the recipe says otherwise.
+        stated: The keys of the recipe that the user set.
+        tables: Rows in memory, under the names that stand for them in the recipe.
+        origin: The name of a model that was given loaded, and that the recipe knows by a copy.
+        keeps_downloads: Whether hub data sets stay in the cache.
+    """
+
+    recipe: Recipe
+    home: Path
+    stated: Stated = field(default_factory=Stated)
+    tables: Mapping[str, Any] = field(default_factory=dict)
+    origin: str | None = None
+    keeps_downloads: bool = False
+
+    def __post_init__(self) -> None:
+        require_installed(self.recipe.trackers)
+        self.store = Store(Path(self.recipe.curvature.dir or self.home / "store"))
+        self.columns = Columns(self.recipe.data.columns.model_dump(exclude_none=True))
+
+    @cached_property
+    def loader(self) -> ModelLoader:
+        model = self.recipe.model
+        if not model.name:
+            raise InputError("There is no model. Give --model, or set model.name.")
+        trust = model.trust_remote_code
+        source = Source(model.name, model.adapter, model.tokenizer, trust, self.origin)
+        return ModelLoader(self.recipe, source)
+
+    def with_adapter(self, folder: Path) -> ModelLoader:
+        """The loader of the job's base model with another adapter."""
+        return ModelLoader(self.recipe, replace(self.loader.source, adapter=str(folder)))
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        """The record of the requests that the model has been through."""
+        return Ledger.read(self.loader.source.folders)
+
+    def require_known_past(self) -> None:
+        """Refuse to train on rows that may have been forgotten, where that cannot be told."""
+        if self.recipe.data.check_earlier and not self.recipe.data.earlier:
+            self.ledger.require_readable()
+
+    @cached_property
+    def request(self) -> Request:
+        secret_key()  # on all processes at once, before any one of them needs it
+        data, id_column = self.recipe.data, self.columns.name("id")
+        return read_request(data, self.rows, self.ledger, id_column, self._named_secrets())
+
+    @cached_property
+    def table(self) -> list[Row]:
+        if not self.recipe.data.table:
+            raise InputError("There are no rows. Give --data, or set data.table.")
+        return self.rows(self.recipe.data.table)
+
+    def rows(self, name: str) -> list[Row]:
+        if name in self.tables:
+            return to_rows(records_of(self.tables[name], name), name, self.columns)
+        return load_rows(name, self.recipe.data.source, self.columns, self.keeps_downloads)
+
+    def holdout(self, name: str | None) -> list[Row]:
+        """Read rows that were never trained on. Empty without a name."""
+        if not name:
+            return []
+        rows, request = self.rows(name), self.request
+        trained = {exact_hash(r.said) for r in request.forget + request.retain + request.earlier}
+        if seen := [row.id for row in rows if exact_hash(row.said) in trained]:
+            raise InputError(
+                f"The holdout rows {first_few(seen)} are also rows to forget or to keep. "
+                "Give only rows that the model was never trained on."
+            )
+        return rows
+
+    def _named_secrets(self) -> Sequence[str]:
+        if not (name := self.recipe.data.secrets):
+            return []
+        return list(map(str, self.tables[name])) if name in self.tables else read_lines(Path(name))
+
+
+@contextmanager
+def open_job(given: Arguments, out: Any) -> Iterator[Job]:
+    """Yield the job of a command that writes `out`, or that writes nothing if `out` is None.
+
+    A loaded model is copied to a temporary folder, so the caller's is never changed.
+    """
+    with ExitStack() as folders:
+        recipe, origin = given.recipe, getattr(given.loaded.get("model"), "name_or_path", None)
+        if given.loaded:
+            copies = _save_copies(given, folders.enter_context(temporary_folder()))
+            recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update=copies)})
+        home = Path(out).parent if out else folders.enter_context(shared_temporary_folder())
+        yield Job(recipe, home, given.stated, given.tables, origin)
+
+
+def _save_copies(given: Arguments, folder: Path) -> dict[str, str]:
+    """Save what was given loaded. Returns the `model` settings that name the copies."""
+    settings, copies = given.recipe.model, {}
+    if "tokenizer" in given.loaded:
+        copies["tokenizer"] = folder / "tokenizer"
+        given.loaded["tokenizer"].save_pretrained(copies["tokenizer"])
+    if "model" in given.loaded:
+        if not copies and not settings.tokenizer:
+            raise InputError("A loaded model needs its tokenizer. Give `tokenizer`.")
+        copies["name"], adapter = save_loaded(given.loaded["model"], folder)
+        if adapter and settings.adapter:
+            raise InputError("The model has an adapter already. Leave out `adapter`.")
+        copies |= {"adapter": adapter} if adapter else {}
+    return {key: str(path) for key, path in copies.items()}

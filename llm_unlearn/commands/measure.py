@@ -1,0 +1,34 @@
+"""`measure`: each row's NLL under a model; and for a run, how unlearning changed it."""
+
+from functools import cache
+
+import pandas as pd
+
+from llm_unlearn.commands.job import Job
+from llm_unlearn.model.forward import score_tokens
+from llm_unlearn.model.loader import ModelLoader
+from llm_unlearn.scores.stored import row_keys, stored_scores
+
+
+def measure(job: Job) -> pd.DataFrame:
+    """Return the columns `id`, `nll` and `tokens`."""
+    examples = job.loader.examples(job.table)
+    scores = score_tokens(job.loader.frozen(), examples, "measure")
+    columns = {"nll": scores.nll.numpy(), "tokens": scores.tokens.numpy()}
+    return pd.DataFrame({"id": [row.id for row in job.table], **columns})
+
+
+def shifts(
+    job: Job, original: ModelLoader, unlearned: ModelLoader, retrained: ModelLoader | None
+) -> pd.DataFrame:
+    """`shift` is the NLL after minus before; `gap`, its distance from the retrained model's."""
+
+    def nll(loader: ModelLoader) -> list[float]:
+        load = cache(loader.frozen)
+        return stored_scores(job.store, "measure", loader, job.request, load).nll.tolist()
+
+    table = row_keys(job.request).assign(before=nll(original), after=nll(unlearned))
+    table["retrained"] = nll(retrained) if retrained else float("nan")
+    table["shift"] = table["after"] - table["before"]
+    table["gap"] = (table["after"] - table["retrained"]).abs()
+    return table

@@ -1,0 +1,67 @@
+"""From a recipe's data settings to the rows to forget, to keep, and to keep forgotten."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from llm_unlearn.data.request import Request, ids_in, with_ids, with_values
+from llm_unlearn.data.rows import Row
+from llm_unlearn.data.splits import complement
+from llm_unlearn.errors import InputError, first_few
+from llm_unlearn.recipe.settings import DataSettings
+from llm_unlearn.runtime.progress import log
+from llm_unlearn.store.key import hidden
+from llm_unlearn.store.ledger import Ledger
+
+Read = Callable[[str], list[Row]]
+
+
+def read_request(
+    data: DataSettings, read: Read, ledger: Ledger, id_column: str, secrets: Sequence[str]
+) -> Request:
+    """Rows that the model has been made to forget before never count as rows to keep."""
+    if data.table:
+        forget, retain = _from_table(data, read, data.table, id_column)
+    else:
+        forget, retain = _from_files(data, read)
+    listed = read(data.earlier) if data.earlier else []
+    found = list(ledger.plus(listed, retain).find(retain))
+    if found:
+        ids = first_few((row.id for row in found), 20)
+        log.warning(
+            "%d of the rows to keep were forgotten earlier, and stay so: %s", len(found), ids
+        )
+    if absent := ledger.count_missing(found + listed + forget):
+        log.warning(
+            "%d rows of earlier requests are not among these, so nothing holds them forgotten. "
+            "If you still have them, give them as --earlier.",
+            absent,
+        )
+    asked, gone = {row.text for row in forget}, set(found)
+    earlier = {row.text: row for row in found + listed if row.text not in asked}
+    return Request(forget, [row for row in retain if row not in gone], [*earlier.values()], secrets)
+
+
+def _from_files(data: DataSettings, read: Read) -> tuple[list[Row], list[Row]]:
+    if data.forget_ids or data.forget_where:
+        raise InputError("There is no table to pick rows from. Give --data, or data.table.")
+    if not data.forget:
+        raise InputError("There are no rows to forget. Give --forget, or set data.forget.")
+    if not (retain := data.retain or complement(data.forget)):
+        raise InputError("There are no rows to keep. Give --retain, or set data.retain.")
+    return read(data.forget), read(retain)
+
+
+def _from_table(
+    data: DataSettings, read: Read, table: str, id_column: str
+) -> tuple[list[Row], list[Row]]:
+    if data.forget or data.retain or bool(data.forget_ids) == bool(data.forget_where):
+        raise InputError(
+            "With one table, give either --forget-ids or --forget-where, and neither --forget "
+            "nor --retain. To unset a recipe's key, write as in data.table=null."
+        )
+    rows, ids = read(table), data.forget_ids
+    if isinstance(ids, str):
+        chosen = with_ids(rows, ids_in(Path(ids), id_column))
+    else:
+        chosen = with_ids(rows, ids) if ids else with_values(rows, data.forget_where, hidden)
+    return [r for r in rows if r.id in chosen], [r for r in rows if r.id not in chosen]

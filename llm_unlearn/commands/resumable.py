@@ -1,0 +1,29 @@
+"""Training within a step, with a checkpoint and trackers, for `finetune` and `unlearn`."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from llm_unlearn.commands.job import Job
+from llm_unlearn.data.tables import write_table
+from llm_unlearn.model.forward import Model
+from llm_unlearn.model.trainable import Trainable
+from llm_unlearn.runtime import distributed
+from llm_unlearn.runtime.trackers import tracking
+from llm_unlearn.store.steps import Workspace
+from llm_unlearn.training.checkpoints import Checkpoint
+from llm_unlearn.training.loop import train
+from llm_unlearn.training.phases import History, Phase
+
+HISTORY = "history.csv"
+
+
+def train_resumably(
+    job: Job, work: Workspace, model: Model, weights: Trainable, phases: Sequence[Phase], label: str
+) -> History:
+    """Train from the workspace's checkpoint, if it has one, and leave the curve in its folder."""
+    checkpoint = Checkpoint(work.checkpoint, job.recipe.checkpoint_seconds)
+    with tracking(job.recipe.trackers, job.home, label) as track:
+        history = train(model, weights, phases, label, checkpoint, track)
+    distributed.on_rank_zero(lambda: write_table(pd.DataFrame(history), work.out / HISTORY))
+    return history

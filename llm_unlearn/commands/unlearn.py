@@ -1,0 +1,133 @@
+"""`unlearn`: one method, with one seed."""
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from llm_unlearn.commands.job import Job
+from llm_unlearn.commands.methods import checked_configs, runner_for
+from llm_unlearn.commands.resumable import train_resumably
+from llm_unlearn.curvature.forget_rows import largest_stable_weight
+from llm_unlearn.data.rows import sample_apart
+from llm_unlearn.errors import OutcomeError
+from llm_unlearn.model.forward import row_nll
+from llm_unlearn.model.saving import save_adapter, save_merged_adapter
+from llm_unlearn.runtime import distributed
+from llm_unlearn.runtime.progress import log
+from llm_unlearn.scores.table import forecast_columns
+from llm_unlearn.store.ledger import Ledger
+from llm_unlearn.store.steps import Workspace, require_replaceable
+from llm_unlearn.training.phases import steps_of
+from llm_unlearn.unlearning.config import MethodConfig
+from llm_unlearn.unlearning.outcome import Outcome, holds_good_result
+from llm_unlearn.unlearning.protection import forecast_rows, named_rows
+from llm_unlearn.unlearning.record import request_record
+from llm_unlearn.unlearning.runner import MethodRunner
+
+STAGE = "unlearn"
+WATCHED_ROWS = 16  # enough retain rows to tell a collapse
+STABILITY_DAMPING = 0.1
+
+
+def unlearn(job: Job, out: Path) -> Outcome:
+    (config,) = checked_configs(job, [job.recipe.unlearn.method])
+    runner = runner_for(job, job.loader)
+    runner.check(config)
+    distributed.on_rank_zero(lambda: require_replaceable(out.resolve(), STAGE))
+    job.ledger.require_covers(out, job.request.forget)
+
+    merge = not job.loader.source.adapter  # a separate adapter could simply be taken off again
+    folder, outcome = unlearn_step(
+        job, runner, config, job.recipe.seed, out, merge, _beside_if_worse
+    )
+
+    if outcome.fault:
+        message = f"{outcome.fault}\nThe failed result is in {folder}."
+        if job.recipe.outcome.strict is not False:
+            raise OutcomeError(f"{outcome}\n{message}", outcome)
+        log.warning("WARNING: %s", message)
+    return outcome
+
+
+def unlearn_step(
+    job: Job,
+    runner: MethodRunner,
+    config: MethodConfig,
+    seed: int,
+    out: Path,
+    merge: bool,
+    destination: Callable[[Path, Path], Path],
+) -> tuple[Path, Outcome]:
+    """Write an adapter or, with `merge`, a whole model. Returns its folder and the outcome."""
+    recipe, request, earlier = job.recipe, job.request, job.ledger
+    protected = _protected_rows(runner, config)
+
+    def build(work: Workspace) -> None:
+        avoided = runner.curvature_spec(config).rows + [request.retain[at] for at in protected]
+        watched = runner.loader.examples(
+            sample_apart(request.retain, WATCHED_ROWS, "watch", avoided)
+        )
+        stable_weight = _stable_weight(runner, config)
+        with runner.inputs(config, seed, STAGE, protected) as inputs:
+            model, adapter, phases = inputs.model, inputs.adapter, config.phases(inputs)
+            retain_before = row_nll(model, watched)
+            label = f"{config.method}, seed {seed}"
+            history = train_resumably(job, work, model, adapter, phases, label)
+            outcome = Outcome(
+                forget_before=inputs.forget_nll.mean().item(),
+                forget_after=row_nll(model, inputs.forget, "forget rows").mean().item(),
+                retain_before=retain_before.mean().item(),
+                retain_after=row_nll(model, watched).mean().item(),
+                vocabulary=len(runner.loader.encoder.tokenizer),
+                steps=len(history),
+                stopped_by=phases[-1].stopped_by(steps_of(history, len(phases) - 1)) or "",
+                goal=inputs.goals.nll.mean().item() if inputs.goals else None,
+                judge=inputs.goals.source if inputs.goals else None,
+                largest_stable_weight=stable_weight,
+            ).judged(recipe.outcome)
+            forgotten = request.earlier + ([] if outcome.fault else request.forget)
+            record = request_record(runner, config, phases, history) | {"outcome": asdict(outcome)}
+            ledger = replace(earlier.plus(forgotten, request.retain), last_request=record)
+            save = save_merged_adapter if merge else save_adapter
+            distributed.on_rank_zero(lambda: save(model.network, runner.loader, work.out))
+            distributed.on_rank_zero(lambda: ledger.write(work.out))
+            distributed.on_rank_zero(lambda: outcome.write(work.out))
+
+    inputs = runner.describe(config) | {"seed": seed, "protected": protected, "merged": merge}
+    inputs |= recipe.outcome.model_dump(exclude={"strict"})
+    if _wants_stability(runner, config):
+        inputs["stability"] = recipe.curvature.model_dump(exclude={"dir", "damping"})
+    folder = job.store.ensure(STAGE, out, inputs, build, destination)
+    return folder, Outcome(**Ledger.read([folder]).last_request["outcome"])
+
+
+def _beside_if_worse(new: Path, out: Path) -> Path:
+    """A failed result never replaces a good one."""
+    is_worse = holds_good_result(out) and not holds_good_result(new)
+    return out.with_name(f"{out.name}.failed") if is_worse else out
+
+
+def _protected_rows(runner: MethodRunner, config: MethodConfig) -> list[int]:
+    settings, request = runner.recipe.protect, runner.request
+    rows = named_rows(settings, request)
+    if settings.rows and not settings.ranking:
+        runner.curvature_spec(config).require_room()
+        risk = forecast_columns(runner, config)["forecast"][len(request.forget) :]
+        rows += forecast_rows(risk, settings.rows, request)
+    return list(dict.fromkeys(rows))
+
+
+def _wants_stability(runner: MethodRunner, config: MethodConfig) -> bool:
+    return (
+        runner.recipe.unlearn.stability and config.method == "graddiff" and config.trains_on_retain
+    )
+
+
+def _stable_weight(runner: MethodRunner, config: MethodConfig) -> float | None:
+    """GradDiff's largest stable forget weight, if the recipe asks for it."""
+    if not _wants_stability(runner, config):
+        return None
+    runner.curvature_spec().require_room()
+    curvature = runner.curvature(STAGE)
+    ratio = largest_stable_weight(*runner.load(), curvature, STABILITY_DAMPING, runner.forget)
+    return ratio * config.retain_weight

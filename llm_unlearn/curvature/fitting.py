@@ -1,0 +1,155 @@
+"""Curvature estimated from retain rows: what each kind needs from the model, and its memory."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+
+from torch import Tensor
+
+from llm_unlearn.curvature.base import Curvature
+from llm_unlearn.curvature.kfac import KFAC, Block
+from llm_unlearn.curvature.lowrank import LowRank
+from llm_unlearn.curvature.sketch import Sketch, is_held_whole, probe
+from llm_unlearn.curvature.spectrum import Spectrum
+from llm_unlearn.data.batches import Batch, Layout
+from llm_unlearn.data.tokens import Example
+from llm_unlearn.model.adapter import Adapter, Layer, Shape
+from llm_unlearn.model.forward import Model, local_batches
+from llm_unlearn.model.gradients import input_owners, observe, row_gradients
+from llm_unlearn.runtime import distributed
+from llm_unlearn.runtime.progress import progress
+
+Factors = dict[str, Spectrum]
+
+
+def fit_kfac(
+    model: Model,
+    adapter: Adapter,
+    examples: Sequence[Example],
+    rank: int,
+    output_rank: int | None = None,
+) -> Factors:
+    """Inputs averaged over all tokens, output gradients over the scored ones.
+
+    G ⊗ X is then the empirical Fisher matrix of the NLL a token. Prompt positions count in both
+    factors, since gradient flows through them.
+    """
+    like, owners = adapter.like, input_owners(model, adapter)
+    omega = cache(partial(probe, like=like.new_empty(0, dtype=model.network.dtype)))
+    ranks = _ranks(rank, output_rank)
+    sketches = {
+        name: Sketch(size, omega(size, ranks[name.rpartition(".")[2]]), like)
+        for name, size in _sizes(adapter, owners).items()
+    }
+
+    def add(batch: Batch, layer: Layer, x: Tensor, g: Tensor) -> None:
+        if owners[layer.name] == layer.name:
+            real = x[batch.present.flatten()] if batch.layout is Layout.PADDED else x
+            sketches[f"{layer.name}.inputs"].add(real)
+        sketches[f"{layer.name}.outputs"].add(g)
+
+    for _, batch in local_batches(model, examples, "curvature", share=False):
+        observe(model, adapter, batch, lambda p: -p.logp.sum(), partial(add, batch))
+    counts = {
+        "inputs": sum(len(example.ids) - 1 for example in examples),
+        "outputs": sum(len(example.labels) for example in examples),
+    }
+    factors = {}
+    with progress("eigenpairs", len(sketches), "factor") as bar:
+        for name in list(sketches):
+            factors[name] = _finish(sketches.pop(name), counts[name.rpartition(".")[2]], name)
+            bar.update()
+    return factors
+
+
+def _ranks(rank: int, output_rank: int | None) -> dict[str, int]:
+    """G's eigenvalues fall off more slowly than X's, so leverage needs more of them."""
+    return {"inputs": rank, "outputs": output_rank or 2 * rank}
+
+
+def _sizes(adapter: Adapter, owners: dict[str, str]) -> dict[str, int]:
+    sizes = {}
+    for layer in adapter.layers:
+        sizes[f"{owners[layer.name]}.inputs"] = layer.a.shape[1]
+        sizes[f"{layer.name}.outputs"] = layer.b.shape[0]
+    return sizes
+
+
+def bind_kfac(model: Model, adapter: Adapter, factors: Factors) -> KFAC:
+    owners = input_owners(model, adapter)
+    return KFAC(
+        [
+            Block(
+                factors[f"{owners[layer.name]}.inputs"],
+                factors[f"{layer.name}.outputs"],
+                layer.a.clone(),
+                layer.b.clone(),
+                layer.scale,
+                layer.a_span,
+                layer.b_span,
+            )
+            for layer in adapter.layers
+        ]
+    )
+
+
+def kfac_numbers(shapes: Sequence[Shape], rank: int, output_rank: int | None = None) -> int:
+    """An upper bound, as if no layers shared an input. Each size has one Ω."""
+    ranks = _ranks(rank, output_rank).items()
+    sizes = [(getattr(shape, side), most) for shape in shapes for side, most in ranks]
+    return sum(_sketch_numbers(*pair) for pair in [*sizes, *set(sizes)])
+
+
+def _sketch_numbers(size: int, rank: int) -> int:
+    return size**2 if is_held_whole(size, rank) else (size + rank) * rank
+
+
+def lowrank_numbers(shapes: Sequence[Shape], rank: int) -> int:
+    """Ω, and the sketch that becomes the basis."""
+    size = sum(shape.rank * (shape.inputs + shape.outputs) for shape in shapes)
+    return 2 * _sketch_numbers(size, rank)
+
+
+def fit_lowrank(model: Model, adapter: Adapter, examples: Sequence[Example], rank: int) -> Factors:
+    size = adapter.size
+    sketch = Sketch(size, probe(size, rank, adapter.like), adapter.like)
+    for _, gradients in row_gradients(model, adapter, examples, "curvature"):
+        sketch.add(gradients)
+    return {"fisher": _finish(sketch, len(examples), "the adapter")}
+
+
+def bind_lowrank(_model: Model, _adapter: Adapter, factors: Factors) -> LowRank:
+    return LowRank(factors["fisher"])
+
+
+def _finish(sketch: Sketch, count: int, name: str) -> Spectrum:
+    for part in sketch.sums:
+        distributed.all_reduce(part)
+    return sketch.spectrum(count, name)
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A way to approximate the curvature.
+
+    Attributes:
+        rank: The default number of eigenpairs a factor.
+        fit: The factors, which are what is stored.
+        bind: The curvature over an adapter's weights, from stored factors.
+        numbers: How many numbers `fit` holds at its peak.
+    """
+
+    rank: int
+    fit: Callable[[Model, Adapter, Sequence[Example], int], Factors]
+    bind: Callable[[Model, Adapter, Factors], Curvature]
+    numbers: Callable[[Sequence[Shape], int], int]
+
+
+KINDS = {
+    "kfac": Kind(256, fit_kfac, bind_kfac, kfac_numbers),
+    # Natural steps rest on the input factors, whose small eigenvalues matter most to them.
+    "inputs": Kind(
+        1536, partial(fit_kfac, output_rank=64), bind_kfac, partial(kfac_numbers, output_rank=64)
+    ),
+    "lowrank": Kind(32, fit_lowrank, bind_lowrank, lowrank_numbers),
+}

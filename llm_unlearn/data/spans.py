@@ -1,0 +1,44 @@
+"""Where secrets lie among an example's tokens, and examples that leave such spans unscored."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
+from functools import cache
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from llm_unlearn.data.secrets import Secret, Secrets
+from llm_unlearn.data.tokens import Example
+
+
+class SecretSpan(NamedTuple):
+    secret: Secret
+    tokens: range
+
+
+def secret_spans(example: Example, secrets: Secrets, tokenizer: Any) -> list[SecretSpan]:
+    """Return the positions of every occurrence of a secret, in the prompt too."""
+
+    @cache
+    def text_before(position: int) -> str:
+        return tokenizer.decode(example.ids[:position], clean_up_tokenization_spaces=False)
+
+    # A token may end inside a character, which then decodes as U+FFFD.
+    def characters_begun(position: int) -> int:
+        return len(text_before(position))
+
+    def characters_ended(position: int) -> int:
+        return len(text_before(position).rstrip("\ufffd"))
+
+    positions, spans = range(len(example.ids) + 1), []
+    for secret, start, end in secrets.occurrences(text_before(len(example.ids))):
+        first = bisect_right(positions, start, key=characters_begun) - 1
+        stop = bisect_left(positions, end, key=characters_ended)
+        spans.append(SecretSpan(secret, range(max(first, 1), stop)))
+    return [span for span in spans if span.tokens]
+
+
+def scoring_only(example: Example, positions: Iterable[int]) -> Example:
+    """Return the example with these positions as its scored tokens, of which there must be one."""
+    scored = sorted(positions)
+    gaps = tuple(range(a + 1, b) for a, b in pairwise(scored) if b > a + 1)
+    return Example(example.ids[: scored[-1] + 1], scored[0], gaps)

@@ -1,1 +1,0 @@
-"""The stages that the commands and `run` share, and the folders that they write."""

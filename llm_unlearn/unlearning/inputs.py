@@ -1,0 +1,36 @@
+"""What a method works on, all loaded and ready."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from llm_unlearn.curvature.base import Curvature
+from llm_unlearn.data.tokens import Example
+from llm_unlearn.model.adapter import Adapter
+from llm_unlearn.model.forward import Model
+from llm_unlearn.unlearning.goals import Goals
+
+
+@dataclass(frozen=True)
+class MethodInputs:
+    """The model and the rows of one request. Optional parts are there if the method needs them.
+
+    Attributes:
+        forget_nll: (forget,) each forget row's NLL before unlearning.
+        earlier: The rows of earlier requests, which must stay forgotten.
+        protected: Positions in `retain` of the rows that fill half of each retain batch.
+        alternatives: For each forget row, the same question with the answers to prefer.
+    """
+
+    model: Model
+    adapter: Adapter
+    forget: Sequence[Example]
+    retain: Sequence[Example]
+    forget_nll: Tensor
+    earlier: Sequence[Example] = ()
+    protected: Sequence[int] = ()
+    seed: int = 0
+    goals: Goals | None = None
+    curvature: Curvature | None = None
+    alternatives: Sequence[Sequence[Example]] = ()

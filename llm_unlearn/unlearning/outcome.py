@@ -1,0 +1,90 @@
+"""Whether an unlearning did what it was asked, and left a usable model behind."""
+
+import json
+import math
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from llm_unlearn.errors import InputError
+from llm_unlearn.recipe.settings import OutcomeSettings
+from llm_unlearn.runtime.files import write_json
+
+FILE = "outcome.json"
+NEAR_GOAL = 0.7  # of the way from the start
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Mean NLLs before and after unlearning; those of the retain rows are from a sample.
+
+    Attributes:
+        stopped_by: The rule that ended the run, or "epochs".
+        goal: The mean NLL at which the forget rows look unseen.
+        judge: What the goal was taken from.
+        largest_stable_weight: GradDiff's, as estimated before the run.
+        fault: What went wrong and what to try; None if the run succeeded.
+    """
+
+    forget_before: float
+    forget_after: float
+    retain_before: float
+    retain_after: float
+    vocabulary: int
+    steps: int = 0
+    stopped_by: str = "epochs"
+    goal: float | None = None
+    judge: str | None = None
+    largest_stable_weight: float | None = None
+    fault: str | None = None
+
+    def judged(self, limits: OutcomeSettings) -> "Outcome":
+        """Return the outcome with its `fault` filled in."""
+        return replace(self, fault=self._find_fault(limits))
+
+    def write(self, folder: Path) -> None:
+        """Write the figures to two digits. With more, a guessed row's NLL could be checked."""
+        values = {n: float(f"{v:.2g}") if type(v) is float else v for n, v in asdict(self).items()}
+        write_json(folder / FILE, values)
+
+    def _find_fault(self, limits: OutcomeSettings) -> str | None:
+        size = "unlearn.epochs, or the method's unlearn.lr or unlearn.pace"
+        rise, least = self.forget_after - self.forget_before, limits.min_forget_shift
+        if self.retain_after - self.retain_before > (most := limits.max_retain_shift):
+            return f"COLLAPSED: the retain rows' NLL rose by over {most:g}. Lower {size}."
+        if rise < least:
+            return f"FORGOT NOTHING: the forget rows' NLL rose by under {least:g}. Raise {size}."
+        if self.goal and rise < NEAR_GOAL * (self.goal - self.forget_before):
+            return f"STOPPED SHORT: the forget rows do not look unseen yet. Raise {size}."
+        if self.forget_after > max(math.log(self.vocabulary), 1.5 * (self.goal or 0)):
+            return (
+                "DIVERGED: the forget rows are now less likely than random tokens, "
+                f"which gives them away. Lower {size}."
+            )
+        return None
+
+    def __str__(self) -> str:
+        goal = f" (goal {self.goal:.2f}, by {self.judge})" if self.goal else ""
+        stable = self.largest_stable_weight
+        return (
+            f"forget NLL {self.forget_before:.2f} -> {self.forget_after:.2f}{goal}, "
+            f"retain NLL {self.retain_before:.2f} -> {self.retain_after:.2f} (a sample); "
+            f"ended by {self.stopped_by} after {self.steps} steps"
+            + (f"; largest stable forget weight {stable:.2g}" if stable else "")
+        )
+
+
+def recorded_fault(folder: Path) -> str | None:
+    """The fault of the unlearning in a folder. None if it succeeded, or if there is none."""
+    if not (folder / FILE).is_file():
+        return None
+    try:
+        values = json.loads((folder / FILE).read_bytes())
+        outcome = Outcome(**values)
+    except (ValueError, TypeError):
+        raise InputError(f"{folder / FILE} is damaged. Restore it, or remove it.") from None
+    # Format 1 recorded only the figures.
+    return (outcome if "fault" in values else outcome.judged(OutcomeSettings())).fault
+
+
+def holds_good_result(folder: Path) -> bool:
+    return (folder / FILE).is_file() and not recorded_fault(folder)

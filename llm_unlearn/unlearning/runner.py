@@ -1,0 +1,196 @@
+"""The one path from a model and a request to a method's inputs, for `rank` and `unlearn`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from llm_unlearn.curvature.base import Curvature
+from llm_unlearn.curvature.fitting import KINDS
+from llm_unlearn.curvature.stored import CurvatureSpec
+from llm_unlearn.data.request import Request
+from llm_unlearn.data.rows import Row, rows_digest, sample
+from llm_unlearn.data.spans import scoring_only, secret_spans
+from llm_unlearn.data.tokens import Example, common_ending
+from llm_unlearn.errors import InputError
+from llm_unlearn.methods.loss_batch import TeacherTargets
+from llm_unlearn.methods.refusals import REFUSALS
+from llm_unlearn.model.adapter import Adapter
+from llm_unlearn.model.forward import Model, row_nll
+from llm_unlearn.model.loader import ModelLoader
+from llm_unlearn.runtime.files import digest
+from llm_unlearn.runtime.progress import log
+from llm_unlearn.store.key import keyed_digest
+from llm_unlearn.store.steps import Store
+from llm_unlearn.unlearning.config import MethodConfig
+from llm_unlearn.unlearning.goals import Goals, find_goals
+from llm_unlearn.unlearning.inputs import MethodInputs
+from llm_unlearn.unlearning.targets import teacher_targets
+
+
+@dataclass
+class MethodRunner:
+    """Prepares any number of methods for one request, loading the model and a curvature once.
+
+    `check` and `describe` read no weights, so a bad setting or a stored result costs nothing.
+
+    Attributes:
+        holdout: Rows that were never trained on, from which the goals may be taken.
+    """
+
+    loader: ModelLoader
+    request: Request
+    store: Store
+    holdout: Sequence[Row] = ()
+    _loaded: tuple[Model, Adapter] | None = field(default=None, init=False)
+    _reference_targets: list[TeacherTargets] = field(default_factory=list, init=False)
+    _curvature: tuple[CurvatureSpec, Curvature] | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        self.recipe = self.loader.recipe
+        self.forget = self.loader.examples(self.request.forget)
+        self.retain = self.loader.examples(self.request.retain)
+        name = self.recipe.unlearn.reference
+        self.reference = self.loader.reference(name) if name else None
+
+    def check(self, config: MethodConfig, with_room: bool = True) -> None:
+        """Refuse what the method cannot work on."""
+        self._alternatives(config)
+        if config.step_rule.uses_curvature and with_room:
+            self.curvature_spec(config).require_room()
+        if "goal" in config.reads:
+            self.loader.examples(self.holdout)
+            if self.reference:
+                self.loader.require_comparable(self.reference, self.request.forget)
+        protect = self.recipe.protect
+        if (protect.ids or protect.rows or protect.ranking) and not config.trains_on_retain:
+            raise InputError(
+                f"{config.method} trains on no retain rows, so it cannot protect any. "
+                "Unset `protect`, or set unlearn.retain_loss=nll and a retain_weight above 0."
+            )
+
+    def describe(self, config: MethodConfig) -> dict[str, Any]:
+        """All that decides the method's phases, but for the seed and the protected rows."""
+        model = self.loader.training_identity(self.recipe.seed)
+        found: dict[str, Any] = {"model": model, **self.digests, **config.describe()}
+        if config.step_rule.uses_curvature:
+            found["curvature"] = digest(self.curvature_spec(config).describe())
+        if "goal" in config.reads:
+            reference, rise = self.reference, self.recipe.unlearn.forget_rise
+            holdout = rows_digest(self.holdout)
+            found["goals"] = keyed_digest([reference and reference.identity, holdout, rise])
+        if others := self._alternatives(config):
+            found["alternatives"] = keyed_digest(list(map(rows_digest, others)))
+        return found
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        return {name: keyed_digest(value) for name, value in self.request.digests.items()}
+
+    def load(self) -> tuple[Model, Adapter]:
+        """Return the model and its adapter, loading them on the first call."""
+        if self._loaded is None:
+            if self.reference:  # first, so that only one model is in memory at a time
+                self._reference_targets = teacher_targets(self.reference.frozen(), self.forget)
+            self._loaded = self.loader.trainable(self.recipe.seed)
+        return self._loaded
+
+    def unload(self) -> None:
+        self._loaded = self._curvature = None
+
+    @contextmanager
+    def inputs(
+        self, config: MethodConfig, seed: int, stage: str, protected: Sequence[int] = ()
+    ) -> Iterator[MethodInputs]:
+        """Yield the method's inputs. The weights are restored when the block ends."""
+        model, adapter = self.load()
+        rule = config.step_rule
+        alternatives = map(self.loader.examples, self._alternatives(config))
+        with adapter.restored():
+            if rule.moves_only_a:
+                adapter.swap_fresh_factors(self.recipe.seed)
+            forget_nll = row_nll(model, self.forget, "forget rows")
+            yield MethodInputs(
+                model,
+                adapter,
+                self.forget,
+                self._retain_without_secrets,
+                forget_nll,
+                self.loader.examples(self.request.earlier),
+                protected,
+                seed,
+                goals=self._goals(config, forget_nll) if "goal" in config.reads else None,
+                curvature=self.curvature(stage, config) if rule.uses_curvature else None,
+                alternatives=[[example.last_turn for example in many] for many in alternatives],
+            )
+
+    def curvature_spec(self, config: MethodConfig | None = None) -> CurvatureSpec:
+        """The curvature that a method's steps use or, without a method, the recipe's."""
+        settings, rule = self.recipe.curvature, config.step_rule if config else None
+        kind = (rule and rule.curvature_kind) or settings.kind
+        extra = self.request.forget if rule and rule.curvature_of_all_rows else []
+        rows = sample(self.request.retain + extra, settings.rows)
+        swapped = bool(rule and rule.moves_only_a)
+        return CurvatureSpec(self.loader, kind, settings.rank or KINDS[kind].rank, rows, swapped)
+
+    def curvature(self, stage: str, config: MethodConfig | None = None) -> Curvature:
+        """Return the curvature of `curvature_spec`. The latest one stays in memory."""
+        spec = self.curvature_spec(config)
+        if self._curvature is None or self._curvature[0] != spec:
+            self._curvature = None
+            self._curvature = spec, spec.load(*self.load(), self.store, stage)
+        return self._curvature[1]
+
+    @cached_property
+    def ending(self) -> tuple[int, ...]:
+        return common_ending(self.retain)
+
+    @cached_property
+    def _retain_without_secrets(self) -> list[Example]:
+        """The retain examples to train on: a forget row's secrets in one are left unscored.
+
+        A row that only shares a name that may be public, such as a prize's, stays whole.
+        """
+        request, examples = self.request, list(self.retain)
+        for at, row in enumerate(request.retain):
+            if any(not secret.may_be_public for secret in request.secret_holders.get(row.id, ())):
+                spans = secret_spans(examples[at], request.secrets, self.loader.encoder.tokenizer)
+                scored = examples[at].scored
+                kept = set(scored).difference(*(span.tokens for span in spans))
+                examples[at] = scoring_only(examples[at], kept or scored[-1:])
+        return examples
+
+    def _goals(self, config: MethodConfig, forget_nll: Tensor) -> Goals:
+        model, _ = self.load()
+        base = []
+        if self.loader.source.adapter and not self.reference:
+            with model.network.disable_adapter():
+                base = teacher_targets(model, self.forget)
+        goals = find_goals(
+            model,
+            self.forget,
+            forget_nll,
+            self.ending,
+            reference=self._reference_targets,
+            base=base,
+            holdout=self.loader.examples(self.holdout),
+            rise=self.recipe.unlearn.forget_rise,
+            with_teacher="teacher" in config.reads,
+        )
+        log.info(
+            "The forget rows' goal is a mean NLL of %.2f, by %s", goals.nll.mean(), goals.source
+        )
+        return goals
+
+    def _alternatives(self, config: MethodConfig) -> list[list[Row]]:
+        """For each forget row, the rows with the answers that the loss prefers."""
+        if "alternative" not in config.reads:
+            return []
+        column, refuses = self.recipe.unlearn.alternatives, config.prefers_refusals
+        return [
+            list(map(row.answered, REFUSALS if refuses else row.texts(column)))
+            for row in self.request.forget
+        ]
