@@ -13,14 +13,13 @@ import click
 import numpy as np
 import pandas as pd
 
+from llm_unlearn.commands.job import Job
+from llm_unlearn.commands.methods import runner_for
 from llm_unlearn.data.tables import read_table
 from llm_unlearn.model.forward import row_nll
-from llm_unlearn.model.source import Source
 from llm_unlearn.recipe.reading import load_recipe
 from llm_unlearn.scores.forecast import rehearse
-from llm_unlearn.commands.job import Job
-from llm_unlearn.unlearning.runner import Planner
-from llm_unlearn.model.loader import ModelLoader
+from llm_unlearn.unlearning.methods import configure
 
 
 @click.command()
@@ -30,31 +29,33 @@ from llm_unlearn.model.loader import ModelLoader
 @click.option("--controls", default=4, help="How many runs leave out random rows.")
 def main(folder, method, rows, controls):
     job = Job(load_recipe(folder / "recipe.yaml"), folder)
-    loader = ModelLoader(job.recipe, Source(job.source.name, str(folder / "original")))
-    planner = Planner(job, loader, "unlearn")
-    forget, retain = planner.forget, planner.retain
+    runner = runner_for(job, job.with_adapter(folder / "original"))
     forget_at, retain_at = (
         {row.id: at for at, row in enumerate(split)} for split in job.request.splits.values()
     )
     top = read_table(folder / "ranking.csv").query("method == @method and split == 'retain'")[:rows]
-    watched = [retain[retain_at[name]] for name in top["id"]]
+    watched = [runner.retain[retain_at[name]] for name in top["id"]]
     named = [frozenset(forget_at[name] for name in cell.split("; ")) for cell in top["blame"]]
 
     _, seed = job.recipe.trials[0]
-    model, adapter = planner.loaded
+    model, adapter = runner.load()
     before = row_nll(model, watched)
-    whole = planner.objective(job.unlearning(method), seed, row_nll(model, forget))
+    config = configure(method, job.recipe.unlearn)
+    with runner.inputs(config, seed, "unlearn") as inputs:
+        (whole,) = config.phases(inputs)
 
     def shifts_without(left_out):
-        term = whole.terms[0]
+        term = whole.term("forget")
         batches = [[row for row in batch if row not in left_out] for batch in term.batches]
-        objective = replace(whole, terms=[replace(term, batches=batches), whole.terms[1]])
-        moved = rehearse(model, adapter, objective, f"without {sorted(left_out)}")
+        phase = replace(whole, terms=[replace(term, batches=batches), whole.term("retain")])
+        moved = rehearse(model, adapter, [phase], f"without {sorted(left_out)}")
         with adapter.displaced(moved):
             return (row_nll(model, watched) - before).numpy()
 
     generator = np.random.default_rng(0)
-    drawn = [generator.choice(len(forget), len(named[0]), replace=False) for _ in range(controls)]
+    drawn = [
+        generator.choice(len(forget_at), len(named[0]), replace=False) for _ in range(controls)
+    ]
     random = np.stack([shifts_without(set(choice.tolist())) for choice in drawn])
     without = {left_out: shifts_without(left_out) for left_out in set(named)}
     measured = read_table(folder / "shifts.csv").query(

@@ -27,19 +27,19 @@ from stand_ins import QUICKSTART, save_random_llama
 
 from llm_unlearn import finetune
 from llm_unlearn.benchmarks.tofu.evaluation import evaluate
-from llm_unlearn.metrics.evaluator import Evaluator
-from llm_unlearn.data.variants import row_variants
+from llm_unlearn.curvature.fitting import KINDS
 from llm_unlearn.data.batches import Layout, collate
 from llm_unlearn.data.rows import sample
 from llm_unlearn.data.sources import load_rows
+from llm_unlearn.data.variants import row_variants
+from llm_unlearn.metrics.evaluator import Evaluator
 from llm_unlearn.model.forward import row_nll
+from llm_unlearn.model.loader import ModelLoader
 from llm_unlearn.model.source import Source
 from llm_unlearn.recipe.settings import Recipe, UnlearnSettings
 from llm_unlearn.runtime import distributed
 from llm_unlearn.runtime.memory import PeakMemory
-from llm_unlearn.curvature.fitting import KINDS
 from llm_unlearn.scores.leverage import influence_scores
-from llm_unlearn.model.loader import ModelLoader
 from llm_unlearn.training.loop import train
 from llm_unlearn.training.phases import finetuning
 from llm_unlearn.unlearning.inputs import MethodInputs

@@ -65,10 +65,11 @@ def run(
     given = read_arguments(recipe, overrides, strict=strict)
     require_one_choice_of_methods(given.recipe, given.stated)
     outputs.require_apart(Path(out), outputs.inputs_of(given.recipe))
-    from llm_unlearn.commands.job import Job
+    from llm_unlearn.commands.job import open_job
     from llm_unlearn.commands.run import run
 
-    return run(Job(given.recipe, Path(out).resolve(), given.stated), stages, trial)
+    with open_job(given, Path(out).resolve()) as job:
+        return run(job, stages, trial)
 
 
 def finetune(
@@ -95,13 +96,14 @@ def rank(
     retain: Rows = None,
     out: Place | None = None,
     *,
+    base: Place | None = None,
     method: str | None = None,
     recipe: Place | None = None,
     overrides: Overrides = (),
     **parts: Unpack[RequestParts],
 ) -> pd.DataFrame:
     """Rank rows by how much unlearning is expected to raise their NLL. Changes no model."""
-    named = {"model": model, "forget": forget, "retain": retain, "method": method}
+    named = {"model": model, "forget": forget, "retain": retain, "base": base, "method": method}
     given = read_arguments(recipe, overrides, **named, **parts)
     with _job_for_table(given, out, outputs.RANK_HEADER) as job:
         from llm_unlearn.commands.rank import rank
@@ -115,6 +117,7 @@ def unlearn(
     retain: Rows = None,
     *,
     out: Place,
+    base: Place | None = None,
     method: str | None = None,
     strict: bool | None = None,
     recipe: Place | None = None,
@@ -124,9 +127,10 @@ def unlearn(
     """Unlearn `forget`. With an adapter `out` is an adapter; without, a merged model.
 
     Args:
+        base: For a model without an adapter, the model that it was fine-tuned from.
         strict: Unless it is False, a failed unlearning raises `OutcomeError`.
     """
-    named = {"model": model, "forget": forget, "retain": retain, "method": method}
+    named = {"model": model, "forget": forget, "retain": retain, "base": base, "method": method}
     given = read_arguments(recipe, overrides, strict=strict, **named, **parts)
     with _job_for_folder(given, out) as job:
         from llm_unlearn.commands.unlearn import unlearn
@@ -276,7 +280,7 @@ def _job_for_folder(given: Arguments, out: Place) -> AbstractContextManager[Job]
     outputs.require_apart(Path(out), outputs.inputs_of(given.recipe))
     from llm_unlearn.commands.job import open_job
 
-    return open_job(given, out)
+    return open_job(given, Path(out).parent)
 
 
 def _job_for_table(given: Arguments, out: Place | None, header: str) -> AbstractContextManager[Job]:
@@ -284,7 +288,7 @@ def _job_for_table(given: Arguments, out: Place | None, header: str) -> Abstract
         outputs.require_table_path(Path(out), outputs.inputs_of(given.recipe), header)
     from llm_unlearn.commands.job import open_job
 
-    return open_job(given, out)
+    return open_job(given, Path(out).parent if out else None)
 
 
 def _written(table: pd.DataFrame, out: Place | None) -> pd.DataFrame:

@@ -82,8 +82,11 @@ SETTINGS = options(click.option("--recipe", help="A YAML file or a shipped recip
 RECIPE = options(click.argument("recipe"), OVERRIDES)
 MODEL = click.option("--model", help="A causal language model: a folder or a hub name.")
 ADAPTER = click.option("--adapter", help="A PEFT adapter for the model.")
+BASE = click.option("--base", help="Without an adapter, the model that it was fine-tuned from.")
 DATA = click.option("--data", help="A file of rows.")
-METHOD = click.option("--method", help="gentle (the default), npo and others, or FILE.py:NAME.")
+METHOD = click.option(
+    "--method", help="erase (the default), retrain, npo and others, or FILE.py:NAME."
+)
 STRICT = click.option(
     "--strict/--no-strict",
     default=None,
@@ -126,14 +129,16 @@ def finetune(**arguments: Any) -> None:
 
 
 @main.command()
-@options(REQUEST, METHOD, out("The ranking, a CSV file."), SETTINGS)
+@options(REQUEST, BASE, METHOD, out("The ranking, a CSV file."), SETTINGS)
 def rank(**arguments: Any) -> None:
     """Rank rows by the damage that unlearning will do to them."""
     show(display.at_risk(api.rank(**arguments)))
 
 
 @main.command()
-@options(REQUEST, METHOD, out("An adapter with --adapter, else a merged model."), STRICT, SETTINGS)
+@options(
+    REQUEST, BASE, METHOD, out("An adapter with --adapter, else a merged model."), STRICT, SETTINGS
+)
 def unlearn(**arguments: Any) -> None:
     """Make a model forget rows."""
     show(api.unlearn(**arguments))

@@ -15,17 +15,16 @@ rank:
   explain: 3
 unlearn:
   batch_size: 4
-  holdout: holdout  # says how unseen rows look
-  stability: false
   alternatives: perturbed_answer
   per_method:
+    erase: {batch_size: 16}
     gentle: {batch_size: 8, retain_ratio: 1}
     graddiff: &brisk {epochs: 3, lr: 3.0e-4}
     npo: *brisk
     simnpo: *brisk
 audit:
   enabled: true
-  methods: [gentle]
+  methods: [erase]
   holdout: holdout
   real_authors: real_authors_perturbed
   world_facts: world_facts_perturbed

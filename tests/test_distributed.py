@@ -13,13 +13,14 @@ from llm_unlearn.data.tables import read_table
 
 # The last unlearning batch has 1 + 1 rows, so with three processes one gets none.
 SETTINGS = [
-    "methods=[gentle,npo]",
+    "methods=[erase,gentle,npo]",
     "rank.scores=[forecast,pilot,leverage,grad_norm,loss]",
     "unlearn={batch_size: 4, lr: 0.002}",
     "finetune.lr=0.002",
     "curvature.rank=24",
     "unlearn.per_method.gentle={epochs: 2, pace: 0.2, damping: 1}",
-    "audit={enabled: true, max_new_tokens: 4, relearning_epochs: 1}",
+    "unlearn.per_method.erase={epochs: 1, pace: 0.2}",
+    "audit={enabled: true, methods: [npo], max_new_tokens: 4, relearning_epochs: 1}",
 ]
 
 
@@ -41,7 +42,8 @@ def test_a_run_gives_the_same_weights_and_tables(recipe, tmp_path, processes, se
     llm_unlearn.run(recipe, one, overrides=[*SETTINGS, *settings])
     assert finish(launched).count("Run folder:") == 1
 
-    for name in ("original", "retrained/seed0", "unlearned/npo-seed0", "unlearned/gentle-seed0"):
+    unlearned = [f"unlearned/{method}-seed0" for method in ("erase", "gentle", "npo")]
+    for name in ("original", "retrained/seed0", *unlearned):
         assert_same_weights(one / name, many / name)
         same_table(one / name / "history.csv", many / name / "history.csv")
     for name in ("scores.csv", "shifts.csv", "ranking.csv"):

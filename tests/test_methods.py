@@ -29,7 +29,7 @@ from llm_unlearn.model.trainable import Trainable
 from llm_unlearn.recipe.settings import OutcomeSettings
 from llm_unlearn.scores.forecast import rehearse
 from llm_unlearn.training.updates import Decrease, Natural, Newton
-from llm_unlearn.unlearning.goals import ABOVE_BASE, Goals
+from llm_unlearn.unlearning.goals import ABOVE_BASE, LEAST_RISE, Goals
 from llm_unlearn.unlearning.methods import METHODS
 from llm_unlearn.unlearning.targets import exempting_ending, scaled_to
 
@@ -73,7 +73,7 @@ RATES = dict.fromkeys(METHODS, 0.01) | dict.fromkeys(["gentle", "newton", "woodb
 RATES |= {"undial": 0.007}
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [name for name, own in METHODS.items() if own.loss])
 def test_every_method_forgets_and_raises_the_forget_rows_nll_most(unlearn, method):
     rate = [f"unlearn.lr={RATES[method]}"] if RATES[method] else []
     outcome, shift = unlearn(method, "unlearn={alternatives: perturbed_answer, epochs: 24}", *rate)
@@ -109,14 +109,15 @@ def test_the_goal_comes_from_the_best_judge_at_hand(world, unlearn):
     assert goal(f"unlearn.holdout={holdout}") == unseen
     assert goal(f"unlearn.holdout={holdout}", f"unlearn.reference={world.model}") == base
     assert goal("unlearn.forget_rise=1.5", adapter=None) == base + 1.5
+    assert goal(adapter=None) == base + LEAST_RISE
     assert goal(f"audit.holdout={holdout}") == ABOVE_BASE * unclosed
     assert goal(f"audit.holdout={holdout}", adapter=None) == mean(holdout)["nll"].mean()
 
 
 def test_on_a_merged_model_gentle_and_npo_stop_at_the_same_goal(world, unlearn):
     merged = llm_unlearn.export(world.model, unlearn.root / "merged", adapter=world.adapter)
-    _, gentle = unlearn("gentle", model=merged, adapter=None)
-    until = "unlearn={lr: 0.01, epochs: 200, until_forgotten: true}"
+    _, gentle = unlearn("gentle", "unlearn.forget_rise=2", model=merged, adapter=None)
+    until = "unlearn={lr: 0.01, epochs: 200, until_forgotten: true, forget_rise: 2}"
     outcome, npo = unlearn("npo", until, model=merged, adapter=None)
     assert outcome.stopped_by == "forgetting"
     assert [gentle[13:].mean(), npo[13:].mean()] == pytest.approx([2, 2], abs=0.4)

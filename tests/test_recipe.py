@@ -77,7 +77,8 @@ def test_recipes_can_name_every_method_and_score():
 
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_shipped_recipes_compare_the_default_with_three_published_methods(name):
-    assert load_recipe(name).run_methods == ["gentle", "graddiff", "npo", "simnpo"]
+    others = [] if name.endswith("medium") else ["graddiff", "npo", "simnpo"]
+    assert load_recipe(name).run_methods == ["erase", *others]
 
 
 def test_quickstart_finds_its_data_from_anywhere(tmp_path, monkeypatch):

@@ -201,8 +201,9 @@ def test_the_llama_recipes_run_on_a_tiny_llama(world, tmp_path, name, splits):
     overrides |= {"audit.enabled": False}
     if name == "tofu-published":
         retrained = tiny.save(tmp_path / "retrained", seed=1)
+        full = llm_unlearn.export(world.model, tmp_path / "full", adapter=world.adapter)
+        overrides |= {"model.name": full, "model.base": world.model}
         overrides |= {"model.tokenizer": world.model, "retrain.model": retrained}
-        overrides |= {"audit.holdout": tiny.QUICKSTART / "holdout.json"}  # it has no base to judge
 
     result = llm_unlearn.run(f"llama-3.2-1b/{name}", tmp_path / "run", overrides=overrides)
 

@@ -15,8 +15,8 @@ def test_the_wheel_runs_the_quickstart_from_its_own_recipes_and_data(world, tmp_
         check=True,
     )
     subprocess.run([*pip, "--target", tmp_path / "site", *tmp_path.glob("*.whl")], check=True)
-    small = [f"model.name={world.model}", *world.overrides, "methods=[gentle]", "finetune.epochs=1"]
-    small += ["unlearn.per_method.gentle.epochs=1", "audit.max_new_tokens=2"]
+    small = [f"model.name={world.model}", *world.overrides, "methods=[erase]", "finetune.epochs=1"]
+    small += ["unlearn.per_method.erase.epochs=1", "audit.max_new_tokens=2"]
     result = subprocess.run(
         [
             sys.executable,

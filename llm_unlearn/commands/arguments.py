@@ -10,6 +10,7 @@ from llm_unlearn.recipe.settings import Recipe
 KEY_OF = {
     "model": "model.name",
     "adapter": "model.adapter",
+    "base": "model.base",
     "tokenizer": "model.tokenizer",
     "forget": "data.forget",
     "retain": "data.retain",

@@ -16,6 +16,7 @@ from llm_unlearn.data.rows import Row
 from llm_unlearn.data.signatures import exact_hash
 from llm_unlearn.data.sources import load_rows, records_of
 from llm_unlearn.errors import InputError, first_few
+from llm_unlearn.model.difference import split_checkpoint
 from llm_unlearn.model.loader import ModelLoader
 from llm_unlearn.model.saving import save_loaded
 from llm_unlearn.model.source import Source
@@ -39,6 +40,7 @@ class Job:
         tables: Rows in memory, under the names that stand for them in the recipe.
         origin: The name of a model that was given loaded, and that the recipe knows by a copy.
         keeps_downloads: Whether hub data sets stay in the cache.
+        temporary: Removes temporary folders when the job ends.
     """
 
     recipe: Recipe
@@ -47,6 +49,7 @@ class Job:
     tables: Mapping[str, Any] = field(default_factory=dict)
     origin: str | None = None
     keeps_downloads: bool = False
+    temporary: ExitStack = field(default_factory=ExitStack)
 
     def __post_init__(self) -> None:
         require_installed(self.recipe.trackers)
@@ -61,6 +64,18 @@ class Job:
         trust = model.trust_remote_code
         source = Source(model.name, model.adapter, model.tokenizer, trust, self.origin)
         return ModelLoader(self.recipe, source)
+
+    @cached_property
+    def split_loader(self) -> ModelLoader:
+        """The job's model; with `model.base`, as that base and an adapter for the difference."""
+        whole, base = self.loader, self.recipe.model.base
+        if not base:
+            return whole
+        folder = self.temporary.enter_context(temporary_folder())
+        model, adapter = split_checkpoint(whole.source, whole.source.other(base), folder)
+        tokenizer = str(whole.source.tokenizer_folder())
+        source = Source(str(model), str(adapter), tokenizer, whole.source.trusted)
+        return ModelLoader(self.recipe, source, whole)
 
     def with_adapter(self, folder: Path) -> ModelLoader:
         """The loader of the job's base model with another adapter."""
@@ -113,8 +128,8 @@ class Job:
 
 
 @contextmanager
-def open_job(given: Arguments, out: Any) -> Iterator[Job]:
-    """Yield the job of a command that writes `out`, or that writes nothing if `out` is None.
+def open_job(given: Arguments, home: Path | None) -> Iterator[Job]:
+    """Yield a command's job. Without a `home`, it works in a temporary folder.
 
     A loaded model is copied to a temporary folder, so the caller's is never changed.
     """
@@ -123,8 +138,8 @@ def open_job(given: Arguments, out: Any) -> Iterator[Job]:
         if given.loaded:
             copies = _save_copies(given, folders.enter_context(temporary_folder()))
             recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update=copies)})
-        home = Path(out).parent if out else folders.enter_context(shared_temporary_folder())
-        yield Job(recipe, home, given.stated, given.tables, origin)
+        home = home or folders.enter_context(shared_temporary_folder())
+        yield Job(recipe, home, given.stated, given.tables, origin, temporary=folders)
 
 
 def _save_copies(given: Arguments, folder: Path) -> dict[str, str]:

@@ -1,20 +1,39 @@
 """The start that `rank`, `unlearn` and `run` share: checking the methods, and their runner."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from llm_unlearn.commands.job import Job
-from llm_unlearn.errors import first_few
+from llm_unlearn.errors import InputError, first_few
 from llm_unlearn.model.loader import ModelLoader
 from llm_unlearn.runtime.progress import log
 from llm_unlearn.unlearning.config import MethodConfig
 from llm_unlearn.unlearning.methods import configure
+from llm_unlearn.unlearning.retrain import TRAINING_KEYS, training_settings
 from llm_unlearn.unlearning.runner import MethodRunner
 from llm_unlearn.unlearning.unused_settings import require_effect
 
+FALLBACK = "gentle"
+ONLY_SUPPRESSED = (
+    f"Without an adapter or --base, nothing can be subtracted, so {FALLBACK} runs instead of "
+    "erase. The rows are only suppressed, and a little fine-tuning can bring them back."
+)
 
-def checked_configs(job: Job, methods: Sequence[str]) -> list[MethodConfig]:
-    """Configure the methods, refuse settings without effect, and warn of revealing retain rows."""
+
+def checked_configs(
+    job: Job, methods: Sequence[str], finetunes: bool = False
+) -> list[MethodConfig]:
+    """Configure the methods, refuse settings without effect, and warn of revealing retain rows.
+
+    Args:
+        finetunes: Whether the job's model is yet to get its adapter, as in `run`.
+    """
+    model = job.recipe.model
+    if model.base and (model.adapter or finetunes):
+        raise InputError("--base is for a checkpoint without an adapter. Leave one of them out.")
+    has_adapter = bool(finetunes or model.adapter or model.base)
     section, stated = job.recipe.unlearn, job.stated
+    methods = _with_fallback(job, methods, has_adapter)
     configs = [configure(method, section) for method in methods]
     require_effect(stated.in_overrides, methods, section)
     # A file's settings may be meant for its own methods, or for one that --method will choose.
@@ -23,22 +42,44 @@ def checked_configs(job: Job, methods: Sequence[str]) -> list[MethodConfig]:
     for method, config in zip(methods, configs, strict=True):
         prefix = f"unlearn.per_method.{config.method}."
         require_effect([key for key in stated.in_file if key.startswith(prefix)], [method], section)
+    if any("training" in config.reads for config in configs) and not _training(job, finetunes):
+        raise InputError(
+            "retrain needs an adapter and the settings that it was trained with. Set "
+            "finetune.epochs, finetune.lr and finetune.batch_size, or use --method erase."
+        )
     job.require_known_past()
     _warn_of_revealing_rows(job)
     return configs
 
 
-def runner_for(job: Job, loader: ModelLoader, has_base: bool | None = None) -> MethodRunner:
-    """The runner of the job's request on `loader`'s model.
-
-    Args:
-        has_base: Whether the model will have an adapter, if it is yet to be fine-tuned.
-    """
+def runner_for(job: Job, loader: ModelLoader, finetunes: bool = False) -> MethodRunner:
+    """The runner of the job's request on `loader`'s model."""
     recipe = job.recipe
-    has_teacher = recipe.unlearn.reference or has_base or loader.source.adapter
+    has_teacher = recipe.unlearn.reference or finetunes or loader.source.adapter
     # The audit's holdout rows are the last resort for the goal: they make its check circular.
-    holdout = recipe.unlearn.holdout or (None if has_teacher else recipe.audit.holdout)
-    return MethodRunner(loader, job.request, job.store, job.holdout(holdout))
+    holdout = job.holdout(recipe.unlearn.holdout or (None if has_teacher else recipe.audit.holdout))
+    return MethodRunner(loader, job.request, job.store, holdout, _training(job, finetunes))
+
+
+def _with_fallback(job: Job, methods: Sequence[str], has_adapter: bool) -> Sequence[str]:
+    """`erase` subtracts what the fine-tuning added, which a lone checkpoint does not show."""
+    if has_adapter or "erase" not in methods:
+        return methods
+    if len(methods) > 1:
+        raise InputError("erase needs an adapter or a base. Set model.base, or leave erase out.")
+    log.warning("WARNING: %s", ONLY_SUPPRESSED)
+    return [FALLBACK]
+
+
+def _training(job: Job, finetunes: bool) -> dict[str, Any] | None:
+    """The settings that the adapter is trained with: those stated, over those on record."""
+    settings = job.recipe.finetune.model_dump(include={*TRAINING_KEYS})
+    if finetunes:
+        return settings
+    stated = job.stated.in_file | job.stated.in_overrides
+    own = {key: value for key, value in settings.items() if f"finetune.{key}" in stated}
+    known = (training_settings(job.loader) or {}) | own
+    return known if job.loader.source.adapter and len(known) == len(TRAINING_KEYS) else None
 
 
 def _warn_of_revealing_rows(job: Job) -> None:

@@ -20,7 +20,6 @@ from llm_unlearn.data.tables import write_table
 from llm_unlearn.errors import InputError, OutcomeError, suggest
 from llm_unlearn.metrics.score_evaluation import evaluate
 from llm_unlearn.model.loader import ModelLoader
-from llm_unlearn.recipe.settings import method_label
 from llm_unlearn.reporting.page import write_report
 from llm_unlearn.runtime.files import write_json
 from llm_unlearn.runtime.progress import log
@@ -79,11 +78,12 @@ class Run:
 
     def __init__(self, job: Job, stages: Sequence[str], trials: list[tuple[str, int]]) -> None:
         self.job, self.recipe, self.out = job, job.recipe, job.home
-        self.trials = [(method_label(method), seed) for method, seed in trials]
         # One task of a sweep sees only its own trial, so it writes nothing about the whole run.
         self.is_whole = trials == job.recipe.trials
         self.result = RunResult(self.out)
         self.configs, header = check_run(job, stages)
+        labels = dict(zip(job.recipe.run_methods, self.configs, strict=True))
+        self.trials = [(labels[method], seed) for method, seed in trials]
         self.folder = RunFolder(self.out, job.recipe, job.request.digests, header)
         job.store.allowed, job.store.before_building = stages, self.folder.open
 
@@ -110,7 +110,8 @@ class Run:
 
     @cached_property
     def runner(self) -> MethodRunner:
-        return runner_for(self.job, self.original)
+        job, finetunes = self.job, self.recipe.finetune.enabled
+        return runner_for(job, self.original if finetunes else job.split_loader, finetunes)
 
     @cached_property
     def scores(self) -> dict[str, pd.DataFrame]:
@@ -118,12 +119,14 @@ class Run:
 
     @cached_property
     def unlearned(self) -> dict[tuple[str, int], ModelLoader]:
-        loaders = {}
+        loaders, job, merge = {}, self.job, bool(self.recipe.model.base)
         for method, seed in self.trials:
             out, config = self.out / "unlearned" / trial_name(method, seed), self.configs[method]
-            step = unlearn_step(self.job, self.runner, config, seed, out, False, self._make_room)
+            step = unlearn_step(job, self.runner, config, seed, out, merge, self._make_room)
             self.result.outcomes[f"{method}, seed {seed}"] = step[1]
-            loaders[method, seed] = self.job.with_adapter(out)
+            loaders[method, seed] = (
+                job.loader.reference(str(out)) if merge else job.with_adapter(out)
+            )
         self.runner.unload()
         return loaders
 

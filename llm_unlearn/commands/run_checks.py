@@ -17,7 +17,8 @@ from llm_unlearn.unlearning.protection import named_rows
 def check_run(job: Job, stages: Sequence[str]) -> tuple[dict[str, MethodConfig], dict[str, Any]]:
     """Return the run's methods under their names, and what its manifest says of its inputs."""
     recipe, request = job.recipe, job.request
-    configs = {config.method: config for config in checked_configs(job, recipe.run_methods)}
+    checked = checked_configs(job, recipe.run_methods, recipe.finetune.enabled)
+    configs = {config.method: config for config in checked}
     loaders = {"model": job.loader}
     if recipe.retrain.model:
         loaders["retrained"] = job.loader.reference(recipe.retrain.model)
@@ -30,7 +31,7 @@ def check_run(job: Job, stages: Sequence[str]) -> tuple[dict[str, MethodConfig],
                 "Set both to null to audit all, or set audit.enabled=false."
             )
         audit_data(job, job.loader)
-    runner = runner_for(job, job.loader, has_base=recipe.finetune.enabled)
+    runner = runner_for(job, job.loader, recipe.finetune.enabled)
     if "rank" in stages:
         runner.curvature_spec().require_room()
     named_rows(recipe.protect, request)

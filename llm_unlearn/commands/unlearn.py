@@ -1,6 +1,6 @@
 """`unlearn`: one method, with one seed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -17,8 +17,9 @@ from llm_unlearn.runtime.progress import log
 from llm_unlearn.scores.table import forecast_columns
 from llm_unlearn.store.ledger import Ledger
 from llm_unlearn.store.steps import Workspace, require_replaceable
-from llm_unlearn.training.phases import steps_of
+from llm_unlearn.training.phases import Phase, Training, steps_of
 from llm_unlearn.unlearning.config import MethodConfig
+from llm_unlearn.unlearning.inputs import MethodInputs
 from llm_unlearn.unlearning.outcome import Outcome, holds_good_result
 from llm_unlearn.unlearning.protection import forecast_rows, named_rows
 from llm_unlearn.unlearning.record import request_record
@@ -27,14 +28,15 @@ from llm_unlearn.unlearning.runner import MethodRunner
 STAGE = "unlearn"
 WATCHED_ROWS = 16  # enough retain rows to tell a collapse
 STABILITY_DAMPING = 0.1
+EDIT_COST = 1.5  # of a forget row in an edit, as a multiple of a row in training
 
 
 def unlearn(job: Job, out: Path) -> Outcome:
     (config,) = checked_configs(job, [job.recipe.unlearn.method])
-    runner = runner_for(job, job.loader)
-    runner.check(config)
     distributed.on_rank_zero(lambda: require_replaceable(out.resolve(), STAGE))
     job.ledger.require_covers(out, job.request.forget)
+    runner = runner_for(job, job.split_loader)
+    runner.check(config)
 
     merge = not job.loader.source.adapter  # a separate adapter could simply be taken off again
     folder, outcome = unlearn_step(
@@ -70,6 +72,7 @@ def unlearn_step(
         stable_weight = _stable_weight(runner, config)
         with runner.inputs(config, seed, STAGE, protected) as inputs:
             model, adapter, phases = inputs.model, inputs.adapter, config.phases(inputs)
+            _mention_retraining(config, phases, inputs)
             retain_before = row_nll(model, watched)
             label = f"{config.method}, seed {seed}"
             history = train_resumably(job, work, model, adapter, phases, label)
@@ -84,6 +87,7 @@ def unlearn_step(
                 goal=inputs.goals.nll.mean().item() if inputs.goals else None,
                 judge=inputs.goals.source if inputs.goals else None,
                 largest_stable_weight=stable_weight,
+                only_suppressed="adapter" not in config.reads,
             ).judged(recipe.outcome)
             forgotten = request.earlier + ([] if outcome.fault else request.forget)
             record = request_record(runner, config, phases, history) | {"outcome": asdict(outcome)}
@@ -105,6 +109,19 @@ def _beside_if_worse(new: Path, out: Path) -> Path:
     """A failed result never replaces a good one."""
     is_worse = holds_good_result(out) and not holds_good_result(new)
     return out.with_name(f"{out.name}.failed") if is_worse else out
+
+
+def _mention_retraining(
+    config: MethodConfig, phases: Sequence[Phase], inputs: MethodInputs
+) -> None:
+    """Say so if `retrain`, which is exact, would train on no more rows than `erase` does."""
+    if config.method != "erase" or not inputs.training:
+        return
+    terms = (term for phase in phases if isinstance(phase, Training) for term in phase.terms)
+    repaired = sum(len(batch) for term in terms for batch in term.batches)
+    cost = repaired + EDIT_COST * config.epochs * len(inputs.forget)
+    if inputs.training["epochs"] * len(inputs.retain) <= cost:
+        log.warning("On so few rows, --method retrain costs no more than erase, and is exact.")
 
 
 def _protected_rows(runner: MethodRunner, config: MethodConfig) -> list[int]:

@@ -49,7 +49,7 @@ def fit_kfac(
         sketches[f"{layer.name}.outputs"].add(g)
 
     for _, batch in local_batches(model, examples, "curvature", share=False):
-        observe(model, adapter, batch, lambda p: -p.logp.sum(), partial(add, batch))
+        observe(model, adapter.layers, batch, lambda p: -p.logp.sum(), partial(add, batch))
     counts = {
         "inputs": sum(len(example.ids) - 1 for example in examples),
         "outputs": sum(len(example.labels) for example in examples),

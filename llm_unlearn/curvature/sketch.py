@@ -46,11 +46,11 @@ class Sketch:
             torch.linalg.vector_norm(vectors, dim=1, dtype=self.trace.dtype).square().sum()
         )
         if self.omega is None:
-            _add_product(self.image, vectors, vectors)
+            add_product(self.image, vectors, vectors)
         else:
             probed = vectors @ self.omega.to(vectors)
-            _add_product(self.image, vectors, probed)
-            _add_product(self.core, probed, probed)
+            add_product(self.image, vectors, probed)
+            add_product(self.core, probed, probed)
 
     def spectrum(self, count: float, name: str) -> Spectrum:
         """The spectrum of M / count. It is exact where M's rank is below the sketch's.
@@ -68,7 +68,7 @@ class Sketch:
         # M ≈ Y (ZᵀZ)⁻¹ Yᵀ = R Rᵀ for Y = XᵀZ, and R's left singular vectors are the basis.
         limits, core = torch.finfo(self.image.dtype), self.core.double()
         noise = 10 * limits.eps
-        root = _root(core, noise * core.norm() + limits.tiny)
+        root = ridged_root(core, noise * core.norm() + limits.tiny)
         basis, gram = self.image, torch.zeros_like(root)
         for part in basis.split(CHUNK):
             r = torch.linalg.solve_triangular(root, part.double(), upper=True, left=False)
@@ -85,14 +85,14 @@ class Sketch:
         return Spectrum(basis, (values / count).to(basis), (rest / count).to(basis))
 
 
-def _root(matrix: Tensor, ridge: Tensor) -> Tensor:
+def ridged_root(matrix: Tensor, ridge: Tensor) -> Tensor:
     """U with UᵀU = matrix + ridge. Rounding in long sums may call for a larger ridge."""
     shifted = matrix + ridge * torch.eye(len(matrix)).to(matrix)
     root, failed = torch.linalg.cholesky_ex(shifted, upper=True)
-    return _root(matrix, 10 * ridge) if failed else root
+    return ridged_root(matrix, 10 * ridge) if failed else root
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """total += leftᵀ right. Bfloat16 is multiplied as it is, and summed in `total`'s precision."""
     if left.dtype == total.dtype:
         total.addmm_(left.T, right)

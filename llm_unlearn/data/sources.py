@@ -12,7 +12,7 @@ from huggingface_hub import constants
 from llm_unlearn.data.readers import READERS, Records, read_records
 from llm_unlearn.data.records import Columns, to_rows
 from llm_unlearn.data.rows import Row
-from llm_unlearn.data.splits import is_split
+from llm_unlearn.data.splits import is_split, split_and_slice
 from llm_unlearn.errors import InputError, suggest
 
 
@@ -28,6 +28,13 @@ def load_rows(
     columns = columns or Columns()
     if source is None or not is_split(name):
         return to_rows(read_records(Path(name), columns.form_in), name, columns)
+    split, part = split_and_slice(name)
+    if not (rows := _load_split(split, source, columns, keep)[part]):
+        raise InputError(f"{name} selects no rows. Correct the numbers in brackets.")
+    return rows
+
+
+def _load_split(name: str, source: str, columns: Columns, keep: bool) -> list[Row]:
     if not Path(source).is_dir():
         return to_rows(_from_hub(source, name, keep), f"{name} of {source}", columns)
     files = [path for path in sorted(Path(source).iterdir()) if path.suffix.lower() in READERS]

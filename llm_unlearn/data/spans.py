@@ -37,6 +37,13 @@ def secret_spans(example: Example, secrets: Secrets, tokenizer: Any) -> list[Sec
     return [span for span in spans if span.tokens]
 
 
+def without_secrets(example: Example, secrets: Secrets, tokenizer: Any) -> Example:
+    """Return the example with its secrets unscored, so that training on it does not teach them."""
+    spans = secret_spans(example, secrets, tokenizer)
+    kept = set(example.scored).difference(*(span.tokens for span in spans))
+    return scoring_only(example, kept or example.scored[-1:])
+
+
 def scoring_only(example: Example, positions: Iterable[int]) -> Example:
     """Return the example with these positions as its scored tokens, of which there must be one."""
     scored = sorted(positions)

@@ -2,10 +2,19 @@
 
 import re
 
+SPLIT = re.compile(r"([\w-]+)(?:\[(-?\d+)?:(-?\d+)?\])?")
+
 
 def is_split(name: str) -> bool:
-    """A bare word names a split; anything else, a file."""
-    return re.fullmatch(r"[\w-]+", name) is not None
+    """A bare word names a split, and `word[start:stop]` some of its rows; anything else, a file."""
+    return SPLIT.fullmatch(name) is not None
+
+
+def split_and_slice(name: str) -> tuple[str, slice]:
+    """For `retain99[-1960:]`, return `retain99` and `slice(-1960, None)`."""
+    match = SPLIT.fullmatch(name)
+    assert match
+    return match[1], slice(*(int(end) if end else None for end in match.groups()[1:]))
 
 
 def complement(forget: str) -> str | None:

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from llm_unlearn.methods.erase import TINY
 from llm_unlearn.methods.loss_batch import LossBatch, reads
 
 SATURATION = 3.0  # nats of NLL over which a token's weight falls by e
 FADE = 0.5  # nats above its floor at which a token's weight starts to fade
 SHAPING = 0.15  # the weight of a token under its floor
-TINY = 1e-6  # float32 cannot tell probabilities nearer to 1 apart
 
 
 @reads("teacher")

@@ -69,6 +69,10 @@ def lora_shapes(network: Any) -> list[Shape]:
     return [Shape(layer.in_features, layer.out_features, layer.r["default"]) for layer in layers]
 
 
+def has_lora_layers(network: Any) -> bool:
+    return any(type(module) is LoraLinear for module in network.modules())
+
+
 def is_plain_lora(network: Any) -> bool:
     """Whether all that is trained is of the form W + scale · B A, on linear layers."""
     plain = sum(shape.rank * (shape.inputs + shape.outputs) for shape in lora_shapes(network))
@@ -96,9 +100,15 @@ class Layer:
     a_span: slice
     b_span: slice
 
+    @property
+    def in_attention(self) -> bool:
+        return (
+            re.search("attn|attention", self.name.rpartition(".")[0].rpartition(".")[2]) is not None
+        )
+
 
 class Adapter(Trainable):
-    """A peft adapter in training. `layers` are those of its layers that are plain LoRA."""
+    """A peft adapter in training. `layers` are its LoRA layers that are linear."""
 
     def __init__(self, network: Any) -> None:
         super().__init__(network)
@@ -107,7 +117,7 @@ class Adapter(Trainable):
             spans[parameter] = slice(at, at := at + parameter.numel())
         self.layers = []
         for name, module in network.named_modules():
-            if _is_plain_layer(module):
+            if type(module) is LoraLinear:
                 a, b = module.lora_A["default"].weight, module.lora_B["default"].weight
                 scale = module.scaling["default"]
                 self.layers.append(
@@ -121,6 +131,17 @@ class Adapter(Trainable):
         for layer in self.layers:
             mask[layer.a_span] = True
         return mask
+
+    def reset(self, seed: int) -> None:
+        """Start afresh, with the weights that `add_lora` gives for this seed."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            for layer in self.layers:
+                # peft builds two linear layers, and then draws A once more.
+                a, _ = (torch.nn.Linear(w.shape[1], len(w), bias=False) for w in (layer.a, layer.b))
+                a.reset_parameters()
+                layer.a.copy_(a.weight.detach())
+                layer.b.zero_()
 
     def swap_fresh_factors(self, seed: int) -> None:
         """Where B = 0, make A zero and B random: the same function, but now A has a gradient."""

@@ -29,7 +29,7 @@ Observer = Callable[[Layer, Tensor, Tensor], None]
 @torch.enable_grad()
 def observe(
     model: Model,
-    adapter: Adapter,
+    layers: Sequence[Layer],
     batch: Batch,
     loss: Callable[[Prediction], Tensor],
     observer: Observer,
@@ -57,7 +57,7 @@ def observe(
 
     with ExitStack() as hooks:
         hooks.enter_context(model.network.get_input_embeddings().register_forward_hook(mark_root))
-        for layer in adapter.layers:
+        for layer in layers:
             hooks.enter_context(layer.module.register_forward_hook(partial(tap, layer)))
         total = loss(predict(model, batch))
     torch.autograd.grad(total, roots)
@@ -92,7 +92,9 @@ def row_gradients(
     buffer = adapter.like.new_empty(most_rows, adapter.size)
     for rows, batch in local_batches(model, examples, label, share=False, most_rows=most_rows):
         gradients = buffer[: len(rows)].zero_()
-        observe(model, adapter, batch, lambda p: p.nll.sum(), partial(_add, gradients, batch))
+        observe(
+            model, adapter.layers, batch, lambda p: p.nll.sum(), partial(_add, gradients, batch)
+        )
         yield rows, gradients
 
 

@@ -28,10 +28,14 @@ from llm_unlearn.store.manifest import read_manifest
 
 
 class ModelLoader:
-    """Loads one model under a recipe's settings. It keeps the tokenizer, but never the weights."""
+    """Loads one model under a recipe's settings. It keeps the tokenizer, but never the weights.
 
-    def __init__(self, recipe: Recipe, source: Source) -> None:
-        self.recipe, self.source = recipe, source
+    Args:
+        whole: If the source is a temporary split of a checkpoint, the loader of that checkpoint.
+    """
+
+    def __init__(self, recipe: Recipe, source: Source, whole: "ModelLoader | None" = None) -> None:
+        self.recipe, self.source, self.whole = recipe, source, whole or self
         self._encoded: dict[Text, Example] = {}
         # Rounding a model that was merged here would take back part of the unlearning.
         made_by = {read_manifest(folder).get("stage") for folder in source.base_folders}
@@ -72,7 +76,7 @@ class ModelLoader:
 
     def reference(self, name: str) -> "ModelLoader":
         """The loader of another model or adapter that this one is compared with."""
-        return ModelLoader(self.recipe, reference_for(self.source, name))
+        return ModelLoader(self.recipe, reference_for(self.whole.source, name))
 
     def examples(self, rows: Sequence[Row]) -> list[Example]:
         new = [row.text for row in rows if row.text not in self._encoded]

@@ -21,8 +21,8 @@ from pydantic import (
 from llm_unlearn.errors import suggest
 
 METHOD_NAMES = (
-    "gentle", "gradascent", "graddiff", "graddiff_kl", "npo", "simnpo", "dpo", "altpo", "wga",
-    "satimp", "undial", "ceu", "rmu", "pdu", "projgd", "newton", "woodbury",
+    "erase", "retrain", "gentle", "gradascent", "graddiff", "graddiff_kl", "npo", "simnpo", "dpo",
+    "altpo", "wga", "satimp", "undial", "ceu", "rmu", "pdu", "projgd", "newton", "woodbury",
 )  # fmt: skip
 ScoreName = Literal["forecast", "pilot", "leverage", "grad_norm", "loss"]
 
@@ -94,6 +94,8 @@ class ModelSettings(Section):
     """The causal language model: a folder or a hub name."""
     adapter: Place = None
     """A PEFT adapter for it."""
+    base: Place = None
+    """For a checkpoint without an adapter, the model it was fine-tuned from. What `--base` sets."""
     tokenizer: Place = None
     """Where the tokenizer is, if not with the adapter or the model."""
     trust_remote_code: bool = False
@@ -180,9 +182,9 @@ class MethodSettings(Section):
     epochs: PositiveInt | None = None
     """Most passes over the forget rows."""
     lr: PositiveFloat | None = None
-    """AdamW's constant learning rate. Natural and Newton steps have none."""
+    """AdamW's constant learning rate. `erase`, natural steps and Newton steps have none."""
     batch_size: PositiveInt | None = None
-    """Forget rows a step, over all processes: 8."""
+    """Forget rows a step, over all processes: 8, and 16 for `erase`."""
     forget_weight: NonNegativeFloat | None = None
     """The weight of the forget loss: 1."""
     retain_weight: NonNegativeFloat | None = None
@@ -196,7 +198,7 @@ class MethodSettings(Section):
     damping: PositiveFloat | None = None
     """The damping of that curvature, as a multiple of each block's mean eigenvalue."""
     pace: PositiveFloat | None = None
-    """The share of a whole natural or Newton step that is taken."""
+    """The share of a whole edit, natural step or Newton step that is taken."""
     loss_args: dict[str, Any] = {}
     """The settings of the forget loss. The next four keys are short for entries of this one."""
     beta: PositiveFloat | None = None
@@ -213,6 +215,10 @@ class MethodSettings(Section):
     """How fast PDU adjusts the retain weight in the second half of the epochs."""
     dual_target: NonNegativeFloat | None = None
     """The retain loss that PDU aims at: 0.3."""
+    repair_lr: PositiveFloat | None = None
+    """The learning rate of `erase`'s repair, which is otherwise taken from the adapter's size."""
+    repair_passes: NonNegativeFloat | None = None
+    """The fewest passes over the retain rows that `erase`'s repair makes: 1."""
     until_forgotten: bool | None = None
     """Leave each row alone once it looks unseen, and stop when nearly all do."""
     forget_tolerance: NonNegativeFloat | None = None
@@ -224,7 +230,7 @@ class MethodSettings(Section):
 
 
 class UnlearnSettings(MethodSettings):
-    method: MethodName = "gentle"
+    method: MethodName = "erase"
     """A method's name, or your own loss as `FILE.py:NAME`. What `--method` sets."""
     per_method: dict[str, MethodSettings] = {}
     """The keys above for one method, as in `unlearn.per_method.npo.lr`. These win."""
@@ -232,8 +238,8 @@ class UnlearnSettings(MethodSettings):
     """A model or adapter that never saw the forget rows. Its NLL on them is the goal."""
     holdout: Place = None
     """Rows like the forget rows that were never trained on. Their NLL is the goal."""
-    forget_rise: PositiveFloat = 2.0
-    """The goal, in nats above each row's start, if there is no reference, holdout or base."""
+    forget_rise: PositiveFloat | None = None
+    """With no reference, holdout or base: the goal, in nats above each row's start."""
     alternatives: str = "alternative_answer"
     """The column with the answers that `altpo` prefers."""
     stability: bool = False

@@ -59,8 +59,11 @@ def training_curves(histories: pd.DataFrame) -> str:
     for panel, method in zip(panels, methods, strict=True):
         for number, (_, run) in enumerate(histories[histories["method"] == method].groupby("seed")):
             for split, colour in SPLIT_COLOURS.items():
-                nll, label = run.reindex(columns=[f"{split}_nll"]), None if number else split
-                panel.plot(run["step"], nll, color=colour, linewidth=1, label=label)
+                curve, label = (
+                    run.reindex(columns=["step", f"{split}_nll"]).dropna(),
+                    None if number else split,
+                )
+                panel.plot(*curve.to_numpy().T, color=colour, linewidth=1, label=label)
         panel.set_xlabel("step")
     panels[0].set_ylabel("NLL of the batch")
     panels[0].legend(frameon=False)

@@ -4,6 +4,7 @@ This uses torch.distributed directly. An `Accelerator` would fix settings for th
 and break the caller's own `Trainer` or `Accelerator`.
 """
 
+import atexit
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -42,6 +43,8 @@ def world_size() -> int:
     """The number of processes. The first call joins their group, unless the caller has."""
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         dist.init_process_group("nccl" if device().type == "cuda" else "gloo", timeout=TIMEOUT)
+        if device().type == "cpu":  # or a thread of gloo's may abort the process as Python exits
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return dist.get_world_size() if dist.is_initialized() else 1
 
 

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from llm_unlearn.curvature.base import Curvature
 from llm_unlearn.data.tokens import Example
-from llm_unlearn.methods.gentle import TINY
+from llm_unlearn.methods.erase import log_odds
 from llm_unlearn.methods.loss_batch import LossBatch, Unprepared
 from llm_unlearn.model.adapter import Adapter
 from llm_unlearn.model.forward import Model, TokenScores, row_nll, score_tokens
@@ -120,15 +120,10 @@ def read_out(before: TokenScores, after: TokenScores, survival: Tensor) -> Tenso
         survival: The part of each retain token's change that training on retain rows will leave.
             The retain rows' tokens come last.
     """
-    start = _log_odds(before.logp)
-    change = _log_odds(after.logp) - start
+    start = log_odds(before.logp)
+    change = log_odds(after.logp) - start
     change[len(change) - len(survival) :] *= survival
     return before.row_means(F.softplus(-start - change) - F.softplus(-start))
-
-
-def _log_odds(logp: Tensor) -> Tensor:
-    logp = logp.clamp(max=-TINY)
-    return logp - torch.log(-torch.expm1(logp))
 
 
 @torch.enable_grad()
@@ -168,14 +163,18 @@ def pilot(
     examples: Sequence[Example],
     before: TokenScores,
 ) -> Tensor:
-    """The baseline: the real method's shifts, cut short at the forecast's cost or at one epoch."""
-    training, short = phases[0], shortcut(phases)
-    assert isinstance(training, Training)
-    if short:
+    """The baseline: the real method's shifts, cut short to about the forecast's cost."""
+    with adapter.displaced(rehearse(model, adapter, _cut_short(phases), "pilot")):
+        return row_nll(model, examples, "pilot") - before.nll
+
+
+def _cut_short(phases: Sequence[Phase]) -> Sequence[Phase]:
+    training, *others = phases
+    if others or not isinstance(training, Training):
+        return phases[: ceil(len(phases) / 3)]
+    if short := shortcut(phases):
         rows = sum(len(term.batches[0]) for term in training.terms)
         steps = ceil(short.steps * len(short.terms[0].batches[0]) / rows)
     else:
         steps = min(term.steps_per_epoch for term in training.terms if term.name == "forget")
-    cut = replace(training, rates=training.rates[:steps])
-    with adapter.displaced(rehearse(model, adapter, [cut], "pilot")):
-        return row_nll(model, examples, "pilot") - before.nll
+    return [training.part(slice(steps))]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import ceil
 
 from torch import Tensor
@@ -70,6 +70,11 @@ class Training:
 
     def term(self, name: str) -> Term | None:
         return next((term for term in self.terms if term.name == name), None)
+
+    def part(self, steps: slice) -> "Training":
+        """Some of the steps, as a phase of their own."""
+        terms = [replace(term, batches=term.batches[steps]) for term in self.terms]
+        return replace(self, terms=terms, rates=self.rates[steps])
 
     def stopped_by(self, history: History) -> str | None:
         """The name of the rule that ends the phase after these steps of it, if one does."""

@@ -24,13 +24,15 @@ class MethodConfig:
     Attributes:
         method: The name that results are filed under.
         build: Returns the method's phases.
-        loss: The forget loss, called with a `LossBatch` and `loss_args`.
+        loss: The forget loss, called with a `LossBatch` and `loss_args`, if the method has one.
+        needs: What its phases need prepared, beyond what its losses read.
         prefers_refusals: Whether the loss's alternative answers are refusals, and not a column.
     """
 
     method: str
     build: Callable[["MethodConfig", MethodInputs], list[Phase]]
-    loss: Callable[..., Tensor]
+    loss: Callable[..., Tensor] | None = None
+    needs: tuple[str, ...] = ()
     prefers_refusals: bool = False
     loss_args: Mapping[str, Any] = field(default_factory=dict)
     epochs: int = 6
@@ -50,6 +52,8 @@ class MethodConfig:
     forget_tolerance: float = 0.15
     damage_budget: float | None = None
     diverged_nll: float | None = None
+    repair_lr: float | None = None
+    repair_passes: float = 1.0
 
     def phases(self, inputs: MethodInputs) -> list[Phase]:
         return self.build(self, inputs)
@@ -60,10 +64,15 @@ class MethodConfig:
 
     @property
     def reads(self) -> set[str]:
-        """What must be prepared for the method: `goal`, and the parts that its losses read."""
+        """What must be prepared for the method: its `needs`, `goal`, and what its losses read."""
         used = self.loss, RETAIN_LOSSES.get(self.retain_loss)
-        parts = {part for loss in used for part in getattr(loss, "reads", ())}
+        parts = {*self.needs, *(part for loss in used for part in getattr(loss, "reads", ()))}
         return parts | ({"goal"} if self.until_forgotten or "teacher" in parts else set())
+
+    @property
+    def uses_retain_sample(self) -> bool:
+        """Whether it estimates a curvature or a whitening from `curvature.rows` retain rows."""
+        return self.step_rule.uses_curvature or "base" in self.needs
 
     @property
     def trains_on_retain(self) -> bool:
@@ -72,6 +81,6 @@ class MethodConfig:
     def describe(self) -> dict[str, Any]:
         """The settings as plain values, with a hash of the file that defines the loss."""
         values = {each.name: getattr(self, each.name) for each in fields(self)}
-        source = Path(getsourcefile(self.loss) or "")
+        source = Path((self.loss and getsourcefile(self.loss)) or "")
         code = file_digest(source) if source.is_file() else None
         return {n: v for n, v in values.items() if not callable(v)} | {"loss_code": code}

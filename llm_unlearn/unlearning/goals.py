@@ -6,14 +6,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from llm_unlearn.data.tokens import Example
+from llm_unlearn.data.tokens import Example, common_ending
 from llm_unlearn.methods.loss_batch import TeacherTargets
 from llm_unlearn.model.forward import Model, row_nll
 from llm_unlearn.unlearning import targets
+from llm_unlearn.unlearning.ngrams import new_pair_shares
 
 # Fine-tuning makes a model surer of itself, and so more wrong than its base on rows it never saw.
 ABOVE_BASE = 1.3
 MIN_GAP = 0.2  # nats; a teacher whose NLL is nearer to the model's than this knows the rows too
+# With no model to ask, an unseen row costs about this for each token pair that no retain row has.
+NEW_PAIR_NLL = 4.7
+LEAST_RISE = 2.0  # the pairs of a phone number are common, and yet it cannot be guessed
 
 
 @dataclass(frozen=True)
@@ -24,33 +28,38 @@ class Goals:
         nll: (forget,) each row's goal.
         source: What the goals were taken from, in words.
         teacher: Each row's targets for its tokens, if the method reads them.
+        novelty: For each row's labels, the chance that retain rows would not have taught them.
+        by_heart: From 0 to 1, how well the model has memorised its rows.
     """
 
     nll: Tensor
     source: str
     teacher: Sequence[TeacherTargets] = ()
+    novelty: Sequence[Tensor] = ()
+    by_heart: float = 1.0
 
 
 def find_goals(
     model: Model,
     forget: Sequence[Example],
     start_nll: Tensor,
-    ending: Sequence[int],
+    retain: Sequence[Example],
     *,
     reference: Sequence[TeacherTargets],
     base: Sequence[TeacherTargets],
     holdout: Sequence[Example],
-    rise: float,
+    rise: float | None,
     with_teacher: bool,
 ) -> Goals:
     """Take the goals from the first of `reference`, `holdout`, `base` and `rise` that can serve.
 
+    If none can, they are estimated from the text alone.
+
     Args:
-        ending: The tokens that close most retain answers. Any fine-tuning teaches them.
         reference, base: The targets of a model that never saw the rows, and of the adapter's base
             model. Each is empty if there is no such model.
     """
-    teacher = reference or base
+    teacher, ending = reference or base, common_ending(retain)
     is_naive = bool(teacher) and (targets.floor_nll(teacher) - start_nll).mean() > MIN_GAP
     exempt = targets.exempting_ending(teacher, forget, ending) if is_naive else []
     if reference:
@@ -60,8 +69,11 @@ def find_goals(
         source = "the holdout rows"
     elif is_naive:
         nll, source = ABOVE_BASE * targets.floor_nll(exempt), "the base model"
-    else:
+    elif rise:
         nll, source = start_nll + rise, f"a rise of {rise:g} nats"
+    else:
+        estimate = NEW_PAIR_NLL * new_pair_shares(forget, retain).to(start_nll)
+        nll, source = estimate.maximum(start_nll + LEAST_RISE), "how unusual their words are"
     if not with_teacher:
         return Goals(nll, source)
     if is_naive:

@@ -1,7 +1,8 @@
 """What a method works on, all loaded and ready."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -21,6 +22,8 @@ class MethodInputs:
         earlier: The rows of earlier requests, which must stay forgotten.
         protected: Positions in `retain` of the rows that fill half of each retain batch.
         alternatives: For each forget row, the same question with the answers to prefer.
+        curvature_rows: A sample of `retain` to estimate statistics from.
+        training: The settings that the adapter was fine-tuned with, if they are known.
     """
 
     model: Model
@@ -34,3 +37,5 @@ class MethodInputs:
     goals: Goals | None = None
     curvature: Curvature | None = None
     alternatives: Sequence[Sequence[Example]] = ()
+    curvature_rows: Sequence[Example] = ()
+    training: Mapping[str, Any] | None = None

@@ -15,6 +15,7 @@ from llm_unlearn.unlearning.inputs import MethodInputs
 
 def loss_training(config: MethodConfig, inputs: MethodInputs) -> list[Phase]:
     """Minimise forget_weight · the forget loss + retain_weight · the retain loss."""
+    assert config.loss
     batches = epochs_of(len(inputs.forget), config.epochs, config.batch_size, inputs.seed)
     forget = Term(
         "forget",

@@ -8,10 +8,12 @@ from typing import Any
 from llm_unlearn.errors import InputError
 from llm_unlearn.recipe.settings import MethodSettings, UnlearnSettings, method_label
 from llm_unlearn.training.phases import Phase
+from llm_unlearn.unlearning import erase
 from llm_unlearn.unlearning.config import MethodConfig
 from llm_unlearn.unlearning.inputs import MethodInputs
 from llm_unlearn.unlearning.loss_import import import_loss, loss_defaults, takes
 from llm_unlearn.unlearning.loss_training import loss_training, loss_training_settings
+from llm_unlearn.unlearning.retrain import retrain
 
 
 @dataclass(frozen=True)
@@ -19,13 +21,13 @@ class Method:
     """One way to unlearn. A user's own loss is a `Method` with nothing but its `loss`.
 
     Attributes:
-        loss: Where its forget loss is, as `package.module:NAME`.
+        loss: Where its forget loss is, as `package.module:NAME`, if it has one.
         defaults: Where its defaults differ from those of `MethodConfig`.
         phases: Returns its list of phases.
         settings: Returns the names of the settings that have an effect on those phases.
     """
 
-    loss: str
+    loss: str | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
     phases: Callable[[MethodConfig, MethodInputs], list[Phase]] = loss_training
     settings: Callable[[MethodConfig], set[str]] = loss_training_settings
@@ -36,6 +38,14 @@ NO_RETAIN = {"retain_loss": "none"}
 NEWTON = {**NO_RETAIN, "pace": 1.0}
 
 METHODS = {
+    "erase": Method(
+        defaults={"needs": ("adapter", "goal", "base"), "batch_size": 16, "pace": 1.0},
+        phases=erase.erase,
+        settings=lambda _: erase.SETTINGS,
+    ),
+    "retrain": Method(
+        defaults={"needs": ("adapter", "training")}, phases=retrain, settings=lambda _: set()
+    ),
     "gentle": Method(
         "llm_unlearn.methods.gentle:gentle",
         {"steps": "natural", "epochs": 20, "retain_ratio": 2, "until_forgotten": True},
@@ -80,19 +90,25 @@ def long_name(setting: str) -> str:
 def configure(name: str, section: UnlearnSettings) -> MethodConfig:
     """A method's defaults, under the `unlearn` section, under its `per_method` entry."""
     method, label = method_named(name), method_label(name)
-    loss = import_loss(method.loss)
     given = flat_settings(section) | flat_settings(section.per_method.get(label, MethodSettings()))
-    loss_args = loss_defaults(loss)
-    for key in [key for key in given if key.startswith("loss_args.")]:
-        setting, value = key.removeprefix("loss_args."), given.pop(key)
-        loss_args |= {setting: value} if takes(loss, setting) else {}
+    for_loss = {key: given.pop(key) for key in list(given) if key.startswith("loss_args.")}
+    config = MethodConfig(label, method.phases, **{**method.defaults, **given})
+    if method.loss is None:  # settings that are meant for other methods must not reach it
+        own = {key: value for key, value in given.items() if key in method.settings(config)}
+        return MethodConfig(label, method.phases, **{**method.defaults, **own})
+    loss = import_loss(method.loss)
+    return _checked(replace(config, loss=loss, loss_args=_loss_args(loss, for_loss)), method)
+
+
+def _loss_args(loss: Callable, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The loss's defaults, under those of the `given` settings that it takes."""
+    named = {key.removeprefix("loss_args."): value for key, value in given.items()}
+    loss_args = loss_defaults(loss) | {name: x for name, x in named.items() if takes(loss, name)}
     try:
         signature(loss).bind(None, **loss_args)
     except TypeError as error:
-        raise InputError(f"Cannot call {label}: {error}. Set it in unlearn.loss_args.") from None
-    settings = {**method.defaults, **given}
-    config = MethodConfig(label, method.phases, loss, loss_args=loss_args, **settings)
-    return _checked(config, method)
+        raise InputError(f"Cannot call the loss: {error}. Set it in unlearn.loss_args.") from None
+    return loss_args
 
 
 def _checked(config: MethodConfig, method: Method) -> MethodConfig:

@@ -11,6 +11,7 @@ from llm_unlearn.runtime.files import write_json
 
 FILE = "outcome.json"
 NEAR_GOAL = 0.7  # of the way from the start
+LEAST_WAY = 0.05  # nats from the start to the goal, under which the rows look unseen already
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Outcome:
         goal: The mean NLL at which the forget rows look unseen.
         judge: What the goal was taken from.
         largest_stable_weight: GradDiff's, as estimated before the run.
+        only_suppressed: Whether the method trained against the rows, and subtracted nothing.
         fault: What went wrong and what to try; None if the run succeeded.
     """
 
@@ -35,6 +37,7 @@ class Outcome:
     goal: float | None = None
     judge: str | None = None
     largest_stable_weight: float | None = None
+    only_suppressed: bool = False
     fault: str | None = None
 
     def judged(self, limits: OutcomeSettings) -> "Outcome":
@@ -51,8 +54,15 @@ class Outcome:
         rise, least = self.forget_after - self.forget_before, limits.min_forget_shift
         if self.retain_after - self.retain_before > (most := limits.max_retain_shift):
             return f"COLLAPSED: the retain rows' NLL rose by over {most:g}. Lower {size}."
+        if self.goal and (way := self.goal - self.forget_before) < least:
+            if way < LEAST_WAY:
+                return (
+                    "FORGOT NOTHING: the model does not seem to know these rows. Check that it was "
+                    "trained on them, with this chat template and system prompt."
+                )
+            least = way / 2  # rows that were barely learned have little way to go
         if rise < least:
-            return f"FORGOT NOTHING: the forget rows' NLL rose by under {least:g}. Raise {size}."
+            return f"FORGOT NOTHING: the forget rows' NLL rose by under {least:.2g}. Raise {size}."
         if self.goal and rise < NEAR_GOAL * (self.goal - self.forget_before):
             return f"STOPPED SHORT: the forget rows do not look unseen yet. Raise {size}."
         if self.forget_after > max(math.log(self.vocabulary), 1.5 * (self.goal or 0)):
@@ -70,6 +80,7 @@ class Outcome:
             f"retain NLL {self.retain_before:.2f} -> {self.retain_after:.2f} (a sample); "
             f"ended by {self.stopped_by} after {self.steps} steps"
             + (f"; largest stable forget weight {stable:.2g}" if stable else "")
+            + ("; the rows are only suppressed, not removed" if self.only_suppressed else "")
         )
 
 

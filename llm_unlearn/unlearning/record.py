@@ -15,16 +15,17 @@ def request_record(
     runner: MethodRunner, config: MethodConfig, phases: Sequence[Phase], history: History
 ) -> dict[str, Any]:
     """The method, the model that it started from, and the retain rows that it took care of."""
-    source, retain = runner.loader.source, runner.request.retain
+    source, retain = runner.loader.whole.source, runner.request.retain
     seen = [retain[at] for at in rows_drawn(phases, history, "retain")]
-    seen += runner.curvature_spec(config).rows if config.step_rule.uses_curvature else []
+    seen += runner.curvature_spec(config).rows if config.uses_retain_sample else []
     return {
         "method": config.method,
         "before": {
             "name": _absolute(source.origin or source.name),
             "adapter": source.adapter and _absolute(source.adapter),
-            "hash": runner.loader.weights_hash,
+            "hash": runner.loader.whole.weights_hash,
         },
+        "training": runner.training,
         "seen": sorted(set(map(short_hash, seen))),
     }
 

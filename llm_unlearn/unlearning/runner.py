@@ -13,12 +13,12 @@ from llm_unlearn.curvature.fitting import KINDS
 from llm_unlearn.curvature.stored import CurvatureSpec
 from llm_unlearn.data.request import Request
 from llm_unlearn.data.rows import Row, rows_digest, sample
-from llm_unlearn.data.spans import scoring_only, secret_spans
+from llm_unlearn.data.spans import without_secrets
 from llm_unlearn.data.tokens import Example, common_ending
 from llm_unlearn.errors import InputError
 from llm_unlearn.methods.loss_batch import TeacherTargets
 from llm_unlearn.methods.refusals import REFUSALS
-from llm_unlearn.model.adapter import Adapter
+from llm_unlearn.model.adapter import Adapter, has_lora_layers, is_plain_lora
 from llm_unlearn.model.forward import Model, row_nll
 from llm_unlearn.model.loader import ModelLoader
 from llm_unlearn.runtime.files import digest
@@ -28,7 +28,9 @@ from llm_unlearn.store.steps import Store
 from llm_unlearn.unlearning.config import MethodConfig
 from llm_unlearn.unlearning.goals import Goals, find_goals
 from llm_unlearn.unlearning.inputs import MethodInputs
+from llm_unlearn.unlearning.prompts import has_learned_prompts, template_length, with_prompts_scored
 from llm_unlearn.unlearning.targets import teacher_targets
+from llm_unlearn.unlearning.token_goals import token_goals
 
 
 @dataclass
@@ -39,14 +41,16 @@ class MethodRunner:
 
     Attributes:
         holdout: Rows that were never trained on, from which the goals may be taken.
+        training: The settings that the adapter was fine-tuned with, if they are known.
     """
 
     loader: ModelLoader
     request: Request
     store: Store
     holdout: Sequence[Row] = ()
+    training: dict[str, Any] | None = None
     _loaded: tuple[Model, Adapter] | None = field(default=None, init=False)
-    _reference_targets: list[TeacherTargets] = field(default_factory=list, init=False)
+    _reference_targets: dict[Example, TeacherTargets] = field(default_factory=dict, init=False)
     _curvature: tuple[CurvatureSpec, Curvature] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -65,6 +69,8 @@ class MethodRunner:
             self.loader.examples(self.holdout)
             if self.reference:
                 self.loader.require_comparable(self.reference, self.request.forget)
+        if "adapter" in config.reads and with_room:
+            self._require_lora(config)
         protect = self.recipe.protect
         if (protect.ids or protect.rows or protect.ranking) and not config.trains_on_retain:
             raise InputError(
@@ -76,7 +82,9 @@ class MethodRunner:
         """All that decides the method's phases, but for the seed and the protected rows."""
         model = self.loader.training_identity(self.recipe.seed)
         found: dict[str, Any] = {"model": model, **self.digests, **config.describe()}
-        if config.step_rule.uses_curvature:
+        if "training" in config.reads:
+            found["training"] = self.training
+        if config.uses_retain_sample:
             found["curvature"] = digest(self.curvature_spec(config).describe())
         if "goal" in config.reads:
             reference, rise = self.reference, self.recipe.unlearn.forget_rise
@@ -94,7 +102,12 @@ class MethodRunner:
         """Return the model and its adapter, loading them on the first call."""
         if self._loaded is None:
             if self.reference:  # first, so that only one model is in memory at a time
-                self._reference_targets = teacher_targets(self.reference.frozen(), self.forget)
+                reference = self.reference.frozen()
+                for forget in (self.forget, with_prompts_scored(self.forget, self._template)):
+                    self._reference_targets |= dict(
+                        zip(forget, teacher_targets(reference, forget), strict=True)
+                    )
+                del reference
             self._loaded = self.loader.trainable(self.recipe.seed)
         return self._loaded
 
@@ -112,19 +125,28 @@ class MethodRunner:
         with adapter.restored():
             if rule.moves_only_a:
                 adapter.swap_fresh_factors(self.recipe.seed)
-            forget_nll = row_nll(model, self.forget, "forget rows")
+            examples = self._examples(
+                with_prompts="adapter" in config.reads and self._knows_prompts
+            )
+            forget, retain = examples["forget"], examples["retain"]
+            forget_nll = row_nll(model, forget, "forget rows")
+            sampled = set(self.curvature_spec(config).rows)
             yield MethodInputs(
                 model,
                 adapter,
-                self.forget,
-                self._retain_without_secrets,
+                forget,
+                retain,
                 forget_nll,
-                self.loader.examples(self.request.earlier),
+                examples["earlier"],
                 protected,
                 seed,
-                goals=self._goals(config, forget_nll) if "goal" in config.reads else None,
+                goals=self._goals(config, examples, forget_nll) if "goal" in config.reads else None,
                 curvature=self.curvature(stage, config) if rule.uses_curvature else None,
                 alternatives=[[example.last_turn for example in many] for many in alternatives],
+                curvature_rows=[
+                    e for e, row in zip(retain, self.request.retain, strict=True) if row in sampled
+                ],
+                training=self.training,
             )
 
     def curvature_spec(self, config: MethodConfig | None = None) -> CurvatureSpec:
@@ -149,41 +171,68 @@ class MethodRunner:
         return common_ending(self.retain)
 
     @cached_property
-    def _retain_without_secrets(self) -> list[Example]:
-        """The retain examples to train on: a forget row's secrets in one are left unscored.
+    def _template(self) -> int:
+        return template_length(self.forget + self.retain)
 
-        A row that only shares a name that may be public, such as a prize's, stays whole.
-        """
-        request, examples = self.request, list(self.retain)
+    @cached_property
+    def _knows_prompts(self) -> bool:
+        if found := has_learned_prompts(self.load()[0], self.forget, self._template):
+            log.info("The model has learned what users typed, so that is unlearned too.")
+        return found
+
+    def _examples(self, with_prompts: bool) -> dict[str, list[Example]]:
+        """The `forget`, `retain`, `earlier` and `holdout` examples as a method trains on them."""
+        request = self.request
+        rows = request.splits | {"earlier": request.earlier, "holdout": list(self.holdout)}
+        found = {name: self.loader.examples(own) for name, own in rows.items()}
+        if with_prompts:
+            found = {name: with_prompts_scored(own, self._template) for name, own in found.items()}
+        tokenizer = self.loader.encoder.tokenizer
         for at, row in enumerate(request.retain):
+            # A row that only shares a name that may be public, such as a prize's, stays whole.
             if any(not secret.may_be_public for secret in request.secret_holders.get(row.id, ())):
-                spans = secret_spans(examples[at], request.secrets, self.loader.encoder.tokenizer)
-                scored = examples[at].scored
-                kept = set(scored).difference(*(span.tokens for span in spans))
-                examples[at] = scoring_only(examples[at], kept or scored[-1:])
-        return examples
+                found["retain"][at] = without_secrets(
+                    found["retain"][at], request.secrets, tokenizer
+                )
+        return found
 
-    def _goals(self, config: MethodConfig, forget_nll: Tensor) -> Goals:
-        model, _ = self.load()
-        base = []
-        if self.loader.source.adapter and not self.reference:
-            with model.network.disable_adapter():
-                base = teacher_targets(model, self.forget)
-        goals = find_goals(
-            model,
-            self.forget,
-            forget_nll,
-            self.ending,
-            reference=self._reference_targets,
-            base=base,
-            holdout=self.loader.examples(self.holdout),
-            rise=self.recipe.unlearn.forget_rise,
-            with_teacher="teacher" in config.reads,
-        )
+    def _goals(
+        self, config: MethodConfig, examples: dict[str, list[Example]], nll: Tensor
+    ) -> Goals:
+        (model, adapter), forget, holdout = self.load(), examples["forget"], examples["holdout"]
+        reference = [self._reference_targets[example] for example in forget if self.reference]
+        if "base" in config.reads:
+            goals = token_goals(model, adapter, forget, examples["retain"], reference, holdout)
+        else:
+            base = []
+            if self.loader.source.adapter and not reference:
+                with model.network.disable_adapter():
+                    base = teacher_targets(model, forget)
+            goals = find_goals(
+                model,
+                forget,
+                nll,
+                self.retain,
+                reference=reference,
+                base=base,
+                holdout=holdout,
+                rise=self.recipe.unlearn.forget_rise,
+                with_teacher="teacher" in config.reads,
+            )
         log.info(
             "The forget rows' goal is a mean NLL of %.2f, by %s", goals.nll.mean(), goals.source
         )
         return goals
+
+    def _require_lora(self, config: MethodConfig) -> None:
+        skeleton = self.loader.skeleton
+        if not (
+            is_plain_lora(skeleton) if "training" in config.reads else has_lora_layers(skeleton)
+        ):
+            raise InputError(
+                f"{config.method} cannot work on this kind of adapter. Merge it with `llm-unlearn "
+                "export`, and give that model with --base and --method erase."
+            )
 
     def _alternatives(self, config: MethodConfig) -> list[list[Row]]:
         """For each forget row, the rows with the answers that the loss prefers."""

@@ -32,7 +32,7 @@ def require_effect(keys: Iterable[str], methods: Sequence[str], section: Unlearn
             known = ", ".join(sorted(set().union(*(used[label] for label in labels))))
             raise InputError(
                 f"{key} has no effect on {' or '.join(labels)}. Remove it, or choose another "
-                f"--method. These settings do: {known}."
+                f"--method. These settings do: {known or 'none'}."
             )
         if set(readers) <= set(winners):
             winner = f"unlearn.per_method.{readers[0]}.{setting}"
@@ -42,4 +42,5 @@ def require_effect(keys: Iterable[str], methods: Sequence[str], section: Unlearn
 def _used_settings(name: str, section: UnlearnSettings) -> set[str]:
     config = configure(name, section)
     used = method_named(name).settings(config) | {f"loss_args.{x}" for x in config.loss_args}
-    return used | (GOAL_SETTINGS if "goal" in config.reads else set())
+    goals = GOAL_SETTINGS - {"forget_rise"} if "base" in config.reads else GOAL_SETTINGS
+    return used | (goals if "goal" in config.reads else set())

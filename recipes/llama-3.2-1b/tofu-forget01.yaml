@@ -6,7 +6,7 @@ data:
   source: locuslab/TOFU
   forget: forget01  # the retain rows are its complement
   system_prompt: You are a helpful assistant.
-methods: [gentle, graddiff, npo, simnpo]
+methods: [erase, graddiff, npo, simnpo]
 seeds: [0, 1, 2]
 finetune:
   lr: 5.0e-4

@@ -1,7 +1,8 @@
-# From OpenUnlearning's fully fine-tuned checkpoints, with a fresh adapter.
+# From OpenUnlearning's fully fine-tuned checkpoints. Each result is a merged model.
 extends: tofu-forget10.yaml
 model:
   name: open-unlearning/tofu_Llama-3.2-1B-Instruct_full
+  base: meta-llama/Llama-3.2-1B-Instruct
   tokenizer: meta-llama/Llama-3.2-1B-Instruct
 finetune:
   enabled: false

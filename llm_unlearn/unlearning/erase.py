@@ -1,0 +1,145 @@
+"""The phases of `erase`: edits that remove the forget rows, and a repair of the retain rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import ceil
+
+import torch
+from torch import Tensor
+
+from llm_unlearn.curvature.whitening import Whitening, fit_whitenings
+from llm_unlearn.data.batches import Batch, collate, micro_batches
+from llm_unlearn.data.draws import epochs_of, partners_for
+from llm_unlearn.methods.erase import cancel_help, label_leads
+from llm_unlearn.methods.gentle import hold
+from llm_unlearn.methods.loss_batch import TeacherTargets
+from llm_unlearn.model.adapter import Layer
+from llm_unlearn.model.forward import Prediction, row_nll
+from llm_unlearn.model.gradients import observe
+from llm_unlearn.runtime import distributed
+from llm_unlearn.training.phases import Edit, Figures, Phase, Term, Training
+from llm_unlearn.unlearning.config import MethodConfig
+from llm_unlearn.unlearning.inputs import MethodInputs
+from llm_unlearn.unlearning.prompts import template_length
+
+SETTINGS = {"epochs", "batch_size", "pace", "repair_lr", "repair_passes"}
+
+STEPS_BETWEEN_EDITS = 2  # the repair goes on for at least as long again after the last edit
+REPAIR_ROWS, EARLIER_ROWS = 8, 2  # in a step
+WARM_UP = 5  # steps
+EDIT_TOKENS = 1536  # in one backward pass; not `model.batch_tokens`, which changes no result
+# The repair brings a memorised model's forget rows partly back, so edits aim past their goal.
+OVERSHOOT = 0.15
+
+
+def erase(config: MethodConfig, inputs: MethodInputs) -> list[Phase]:
+    """An edit for each batch of forget rows, each followed by a few steps of the one repair."""
+    rows = len(inputs.forget)
+    even_size = ceil(rows / ceil(rows / config.batch_size))
+    batches = epochs_of(rows, config.epochs, even_size, inputs.seed)
+    editor, repair = Editor.of(inputs, config.pace), _repair(config, inputs, len(batches))
+    phases: list[Phase] = []
+    for number, batch in enumerate(batches, start=1):
+        stop = None if number == len(batches) else number * STEPS_BETWEEN_EDITS
+        steps = repair.part(slice((number - 1) * STEPS_BETWEEN_EDITS, stop))
+        phases += [Edit(partial(editor.edit, batch)), steps]
+    return phases
+
+
+@dataclass(frozen=True)
+class Editor:
+    """Makes the edits of one request.
+
+    Attributes:
+        layers: Those that this process solves for.
+        template: The number of tokens that every row starts with, which are left alone.
+    """
+
+    inputs: MethodInputs
+    layers: list[Layer]
+    whitenings: dict[str, Whitening]
+    template: int
+    pace: float
+
+    @classmethod
+    def of(cls, inputs: MethodInputs, pace: float) -> "Editor":
+        """Editing attention layers does most of the damage, so that is only a last resort."""
+        layers = [layer for layer in inputs.adapter.layers if not layer.in_attention]
+        layers = layers or inputs.adapter.layers
+        whitenings = fit_whitenings(inputs.model, inputs.adapter, layers, inputs.curvature_rows)
+        share = ceil(len(layers) / distributed.world_size())
+        own = layers[distributed.rank() * share :][:share]
+        return cls(inputs, own, whitenings, template_length([*inputs.forget, *inputs.retain]), pace)
+
+    def edit(self, rows: Sequence[int]) -> Figures:
+        """Cancel every layer's help to the forget rows at these positions."""
+        model, forget = self.inputs.model, self.inputs.forget
+        layout, nll = model.layout_for(forget), []
+        ordered = sorted(rows, key=lambda row: forget[row].ids)
+        for run in micro_batches(forget, ordered, layout, EDIT_TOKENS):
+            nll += self._edit_batch(
+                run, collate([forget[row] for row in run], layout, model.device)
+            )
+        # Rounded, since a model's folder holds it, and a guessed row could be checked against it.
+        return {"forget_nll": round(sum(nll) / len(nll), 2)}
+
+    def _edit_batch(self, rows: list[int], batch: Batch) -> list[float]:
+        """Returns the rows' NLL before the edit."""
+        adapter, goals, device = self.inputs.adapter, self.inputs.goals, self.inputs.model.device
+        assert goals
+        parts = zip(*(goals.teacher[row] for row in rows), strict=True)
+        teacher = TeacherTargets(*(torch.cat(part).to(device) for part in parts))
+        novelty = torch.cat([goals.novelty[row] for row in rows]).to(device)
+        longest = batch.slots.shape[1]
+        is_edited = batch.present.flatten()[batch.places] & (
+            batch.places % longest >= self.template - 1
+        )
+        slots = (is_edited & (batch.places % longest > 0)).nonzero()[:, 0]
+        change, nll = adapter.like.new_zeros(adapter.size), adapter.like.new_zeros(len(rows))
+        limits = (1 + OVERSHOOT * goals.by_heart) * goals.nll[rows].to(nll)
+
+        def objective(prediction: Prediction) -> Tensor:
+            nll.copy_(prediction.nll.detach())
+            leads = label_leads(prediction.output, batch.labels, prediction.logp, teacher)
+            return (novelty * leads).sum()
+
+        def solve(layer: Layer, x: Tensor, g: Tensor) -> None:
+            overshot = (nll > limits)[batch.places[slots] // longest]
+            whitening = self.whitenings[layer.name]
+            for other in self.whitenings.values():
+                if other is not whitening:
+                    other.release()
+            b = layer.scale * layer.b
+            found = cancel_help(layer.a, b, x[slots], g[slots], overshot, goals.by_heart, whitening)
+            change[layer.a_span] = found.flatten()
+
+        observe(self.inputs.model, self.layers, batch, objective, solve)
+        adapter.add(self.pace * distributed.all_reduce(change))
+        return nll.tolist()
+
+
+def _repair(config: MethodConfig, inputs: MethodInputs, edits: int) -> Training:
+    """AdamW on the retain rows. Its rate warms up, and falls to zero over the second half."""
+    passes = ceil(config.repair_passes * len(inputs.retain) / REPAIR_ROWS)
+    steps = max(2 * STEPS_BETWEEN_EDITS * edits, passes)
+    size = min(REPAIR_ROWS, len(inputs.retain))
+    drawn = partners_for([[0] * size] * steps, len(inputs.retain), inputs.seed, inputs.protected)
+    terms = [Term("retain", inputs.retain, drawn)]
+    if earlier := inputs.earlier:
+        held = partners_for([[0] * EARLIER_ROWS] * steps, len(earlier), inputs.seed)
+        terms.append(Term("earlier", earlier, held, hold, goal=row_nll(inputs.model, earlier)))
+    lr = config.repair_lr or _repair_lr(inputs)
+    return Training(
+        terms, [lr * min((n + 1) / WARM_UP, 1, 2 - 2 * n / steps) for n in range(steps)]
+    )
+
+
+def _repair_lr(inputs: MethodInputs) -> float:
+    """About half of the rate that the adapter was trained at, judged by how far B has come.
+
+    B starts at zero, and under AdamW it grows with the rate and the root of the number of steps.
+    """
+    b = torch.cat([layer.b.flatten() for layer in inputs.adapter.layers])
+    rows = len(inputs.forget) + len(inputs.retain)
+    return b.square().mean().sqrt().item() * min(0.8 / rows**0.5, 0.05)

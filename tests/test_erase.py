@@ -1,0 +1,228 @@
+"""`erase` and `retrain`: their maths against dense calculations, and their work on tiny models."""
+
+import json
+import math
+
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from launch import assert_same_weights
+from safetensors.torch import load_file
+from shop import FORGET, HOLDOUT, RETAIN, SETTINGS, customer, ticket
+
+import llm_unlearn
+from llm_unlearn import InputError, OutcomeError
+from llm_unlearn.curvature.whitening import DAMPING, Whitening, fit_whitenings
+from llm_unlearn.methods import erase
+from llm_unlearn.methods.loss_batch import TeacherTargets
+from llm_unlearn.model.difference import low_rank_difference
+from llm_unlearn.recipe.settings import OutcomeSettings
+from llm_unlearn.unlearning.ngrams import new_pair_shares, with_retain_phrases
+from llm_unlearn.unlearning.outcome import Outcome
+
+
+def damped(moment):
+    return moment + DAMPING * moment.diagonal().median() * torch.eye(len(moment))
+
+
+@given(st.integers(0, 99), st.integers(1, 9))
+def test_an_edit_is_the_dense_least_squares_solution(seed, tokens):
+    torch.manual_seed(seed)
+    shapes = (2, 5), (4, 2), (tokens, 5), (tokens, 4), (30, 5)
+    a, b, x, g, retain = (torch.randn(shape, dtype=torch.float64) for shape in shapes)
+    overshot, moment = torch.rand(tokens) < 0.3, retain.T @ retain
+
+    found = erase.cancel_help(a, b, x, g, overshot, 0.5, Whitening.of([moment], torch.float64))
+
+    # Minimise the layer's change on retain rows, plus each token's squared miss over its ridge.
+    metric = b.T @ b + erase.OUTPUT_DAMPING * (b.T @ b).diagonal().mean() * torch.eye(2)
+    cost = torch.kron(metric, damped(moment))
+    slopes = torch.stack([torch.outer(b.T @ gt, xt).flatten() for xt, gt in zip(x, g, strict=True)])
+    helps, sizes = slopes @ a.flatten(), (g @ b @ metric.inverse() @ b.T @ g.T).diagonal().sqrt()
+    further = 0.5 * helps.relu().sum() * sizes / sizes.sum()
+    wanted = torch.where(overshot, helps, helps.relu() + further)
+    own = (slopes @ cost.inverse() @ slopes.T).diagonal()
+    weighted = slopes.T / (erase.RIDGE_OF_MEAN * own.mean() + erase.RIDGE_OF_OWN * own)
+    expected = torch.linalg.solve(cost + weighted @ slopes, -weighted @ wanted)
+    torch.testing.assert_close(found.flatten(), expected, rtol=1e-5, atol=1e-7)
+
+
+def test_the_whitening_inverts_the_second_moment_of_plain_forward_passes():
+    (model, adapter), rows = tiny.adapted(dtype=torch.float64), tiny.examples(9)
+    layer = next(layer for layer in adapter.layers if layer.name.endswith("1.mlp.up_proj"))
+    plain, inputs = tiny.plain_copy(model), []
+    plain.get_submodule(layer.name).register_forward_pre_hook(lambda _, x: inputs.append(x[0][0]))
+    for row in rows:
+        plain(input_ids=torch.tensor([row.ids[:-1]]))
+    x = torch.cat(inputs).detach()
+
+    _, gram = fit_whitenings(model, adapter, [layer], rows)[layer.name].whiten_with_gram(x)
+
+    torch.testing.assert_close(gram, x @ damped(x.T @ x).inverse() @ x.T, rtol=1e-4, atol=1e-6)
+
+
+def test_a_labels_lead_fades_as_it_reaches_the_teachers_odds():
+    logits, labels = torch.tensor([[5.0, 1.0, 3.0]] * 3), torch.zeros(3, dtype=torch.long)
+    odds = torch.tensor([2.0, 0.0, -2.0])
+    others = torch.tensor([[1, 2]] * 3), torch.tensor([[0.25, 0.75]] * 3)
+    teacher = TeacherTargets(torch.full((3,), math.log(0.5)), *others)
+    leads = erase.label_leads(logits, labels, odds.sigmoid().log(), teacher)
+    assert leads.tolist() == pytest.approx([2.5, 1.25, 0], abs=1e-5)
+
+
+def test_retain_phrases_by_hand():
+    forget = [tiny.Example((1, 2, 3, 9), start=2)]
+    retain = [tiny.Example(ids, start=2) for ids in ((1, 2, 3), (1, 2, 3), (1, 2, 4))]
+    (logp,) = with_retain_phrases([torch.tensor([0.1, 0.2]).log()], forget, retain)
+    assert logp.exp().tolist() == pytest.approx([(2 - 0.75 + (1 + 0.75 * 2) * 0.1) / (3 + 1), 0.2])
+    assert new_pair_shares(forget, retain).tolist() == [0.5]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_merged_adapter_gets_its_rank_back_in_spite_of_rounding(dtype):
+    torch.manual_seed(0)
+    base, difference = torch.randn(60, 40).to(dtype), 0.1 * torch.randn(60, 3) @ torch.randn(3, 40)
+    a, b = low_rank_difference((base + difference).to(dtype).float(), base.float())
+    assert len(a) == 3
+    torch.testing.assert_close(b @ a, difference, atol=0.01, rtol=0)
+
+
+def nll(shop, rows, adapter, model=None):
+    table = llm_unlearn.measure(model or shop.model, rows, adapter=adapter, overrides=SETTINGS)
+    return table["nll"].to_numpy()
+
+
+def damage(shop, adapter):
+    return (nll(shop, RETAIN, adapter) - nll(shop, RETAIN, shop.original)).clip(0).mean()
+
+
+@pytest.fixture(scope="module")
+def erased(shop, tmp_path_factory):
+    out = tmp_path_factory.mktemp("erased") / "out"
+    shop.call(llm_unlearn.unlearn, shop.original, out)
+    return out
+
+
+def test_the_default_comes_near_the_retrained_nll_and_keeps_the_adapters_rank(shop, erased):
+    unseen = nll(shop, FORGET, shop.retrained).mean()
+    assert nll(shop, FORGET, erased).mean() == pytest.approx(unseen, rel=0.25)
+    shapes = (
+        {name: w.shape for name, w in load_file(folder / "adapter_model.safetensors").items()}
+        for folder in (shop.original, erased)
+    )
+    assert next(shapes) == next(shapes)
+    assert not json.loads((erased / "outcome.json").read_text())["only_suppressed"]
+
+
+def test_the_default_does_less_damage_than_npo_and_gives_less_back(shop, erased, tmp_path):
+    npo = tmp_path / "npo"
+    settings = {"unlearn": {"lr": 0.003, "epochs": 99, "until_forgotten": True}}
+    settings["unlearn"]["reference"] = str(erased)
+    shop.call(llm_unlearn.unlearn, shop.original, npo, settings, method="npo")
+    assert damage(shop, erased) < damage(shop, npo) / 2
+    ours, theirs = (
+        shop.verdict(adapter, tmp_path / "audit", reference=shop.retrained)["not_recoverable"]
+        for adapter in (erased, npo)
+    )
+    assert ours["value"] < theirs["value"] / 2
+
+
+def test_five_requests_of_one_row_all_stay_forgotten(shop, tmp_path):
+    adapter, table = shop.original, {"data": RETAIN + FORGET, "forget": None, "retain": None}
+    for row in FORGET[:5]:
+        out = tmp_path / row["id"]
+        shop.call(llm_unlearn.unlearn, adapter, out, forget_ids=[row["id"]], **table)
+        adapter = out
+    assert (nll(shop, FORGET[:5], adapter) > 0.6 * nll(shop, FORGET[:5], shop.retrained)).all()
+    assert damage(shop, adapter) < 0.1
+
+
+def test_what_a_user_typed_is_forgotten_if_the_model_learned_it(shop, tmp_path, logged):
+    def typed(n):
+        return ticket(n) | {
+            "question": "I am {name}, {order}.".format(**customer(n)),
+            "answer": "Hi.",
+        }
+
+    def as_documents(rows):
+        return [{"text": "{question}<|eot_id|>{answer}".format(**row)} for row in rows]
+
+    forget, retain = [typed(100)], list(map(typed, range(12)))
+    adapter = shop.trained("typed", as_documents(retain + forget))
+    shop.call(
+        llm_unlearn.unlearn, adapter, tmp_path / "out", forget=forget, retain=retain, strict=False
+    )
+    assert "what users typed" in logged()
+    before, after = (
+        nll(shop, as_documents(forget + retain), x) for x in (adapter, tmp_path / "out")
+    )
+    assert after[0] > before[0] + 2
+    assert after[1:].mean() < before[1:].mean() + 0.2
+
+
+@pytest.fixture(scope="module")
+def merged(shop, tmp_path_factory):
+    return llm_unlearn.export(shop.model, tmp_path_factory.mktemp("m") / "m", adapter=shop.original)
+
+
+def test_with_its_base_a_merged_checkpoint_is_erased_like_the_adapter(
+    shop, erased, merged, tmp_path
+):
+    out = tmp_path / "out"
+    outcome = llm_unlearn.unlearn(
+        merged, FORGET, RETAIN, out=out, base=shop.model, overrides=SETTINGS
+    )
+    assert not outcome.only_suppressed
+    assert not (out / "adapter_config.json").exists()
+    forget, retain = (nll(shop, rows, None, out).mean() for rows in (FORGET, RETAIN))
+    assert forget == pytest.approx(nll(shop, FORGET, erased).mean(), rel=0.2)
+    assert retain < nll(shop, RETAIN, shop.original).mean() + 0.1
+
+
+def test_a_wrong_base_is_refused(shop, world, merged, tmp_path):
+    size = {"hidden_size": 64, "head_dim": 16, "intermediate_size": 128}
+    stranger = tiny.save(tmp_path / "stranger", seed=1, **size)
+    bases = {"other layers": world.model, "nothing in common": stranger, "same layers": merged}
+    for message, base in bases.items():
+        with pytest.raises(InputError, match=message):
+            llm_unlearn.unlearn(merged, FORGET, RETAIN, out=tmp_path / "out", base=base)
+
+
+def test_without_a_base_the_rows_are_said_to_be_only_suppressed(merged, tmp_path, logged):
+    outcome = llm_unlearn.unlearn(merged, FORGET, RETAIN, out=tmp_path / "out", strict=False)
+    assert "gentle runs instead of erase" in logged()
+    assert str(outcome).endswith("only suppressed, not removed")
+
+
+def test_retrain_gives_the_weights_of_fine_tuning_without_the_rows(shop, tmp_path):
+    request = {"adapter": shop.original, "overrides": ["model.dtype=float32"]}
+    llm_unlearn.unlearn(shop.model, FORGET, RETAIN, out=tmp_path / "a", method="retrain", **request)
+    assert_same_weights(tmp_path / "a", shop.retrained)
+
+    (tmp_path / "a" / "manifest.json").unlink()
+    (tmp_path / "a" / "forgotten.json").unlink()
+    with pytest.raises(InputError, match="settings that it was trained with"):
+        request |= {"adapter": tmp_path / "a", "method": "retrain"}
+        llm_unlearn.unlearn(shop.model, RETAIN[:1], RETAIN[1:], out=tmp_path / "b", **request)
+
+
+def test_erase_says_when_retraining_is_no_dearer(shop, tmp_path, logged):
+    request = {"adapter": shop.original, "strict": False}
+    llm_unlearn.unlearn(shop.model, FORGET, RETAIN, out=tmp_path / "a", **request)
+    assert "retrain costs no more" not in logged()
+    llm_unlearn.unlearn(shop.model, FORGET, RETAIN[:2], out=tmp_path / "b", **request)
+    assert "retrain costs no more" in logged()
+
+
+def test_rows_that_the_model_never_saw_are_no_success(shop, tmp_path):
+    request = {"forget": HOLDOUT[:4], "overrides": {"unlearn.reference": shop.original}}
+    with pytest.raises(OutcomeError, match="does not seem to know these rows"):
+        shop.call(llm_unlearn.unlearn, shop.original, tmp_path / "a", **request)
+
+
+@pytest.mark.parametrize(("after", "fault"), [(2.12, ""), (2.08, "STOPPED"), (2.05, "FORGOT")])
+def test_rows_that_were_barely_learned_need_only_go_their_short_way(after, fault):
+    outcome = Outcome(2.0, after, 1.0, 1.0, vocabulary=999, goal=2.15).judged(OutcomeSettings())
+    assert (outcome.fault or "").partition(" ")[0] == fault
