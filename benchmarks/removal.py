@@ -5,7 +5,8 @@
     python benchmarks/removal.py compare RUN [METHOD]... [--seed N]...
     python benchmarks/removal.py table RUN [--plot FILE.png]
 
-A run needs only its stages `finetune` and `retrain`. Results are kept in RUN/removal.
+A run needs only its stage `finetune` and, for `compare`, `retrain`.
+Results are kept in RUN/removal.
 """
 
 import json
@@ -25,7 +26,7 @@ from llm_unlearn.recipe.reading import load_recipe
 from llm_unlearn.store.ledger import Ledger
 from llm_unlearn.unlearning.record import short_hash
 
-# A baseline takes its goals from the retrained model, which `erase` never sees, and stops there.
+# A baseline takes its goals from the holdout rows, which `erase` never sees, and stops there.
 TO_THE_GOAL = {"retain_ratio": 2, "until_forgotten": True, "epochs": 8}
 CANDIDATES = {
     "npo": [{"lr": 4e-4, "forget_weight": 0.1}, {"lr": 8e-4, "forget_weight": 0.03}],
@@ -55,7 +56,8 @@ class Bench:
         self.references, self.results = sorted(folder.glob("retrained/seed*")), folder / "removal"
         self.settings = {"curvature.dir": folder / "store"}
         self.settings |= {"audit.real_authors": None, "audit.world_facts": None}
-        self.request = Job(load_recipe(self.recipe), folder).request
+        recipe = load_recipe(self.recipe)
+        self.request, self.holdout = Job(recipe, folder).request, recipe.audit.holdout
         self.results.mkdir(exist_ok=True)
 
     def call(self, function, *arguments, overrides=None, **options):
@@ -79,8 +81,7 @@ class Bench:
             self.shrink_and_repair(out, **settings)
         else:
             if method not in ("erase", "retrain"):
-                settings = (TO_THE_GOAL if settings else {}) | settings
-                settings["reference"] = str(self.references[0])
+                settings = (TO_THE_GOAL if settings else {}) | settings | {"holdout": self.holdout}
             overrides = {"seed": seed} | {f"unlearn.{key}": x for key, x in settings.items()}
             options = {"method": method, "strict": False, "overrides": overrides}
             outcome = self.call(llm_unlearn.unlearn, adapter=self.original, out=out, **options)

@@ -118,9 +118,9 @@ def test_the_default_comes_near_the_retrained_nll_and_keeps_the_adapters_rank(sh
 
 def test_the_default_does_less_damage_than_npo_and_gives_less_back(shop, erased, tmp_path):
     npo = tmp_path / "npo"
-    settings = {"unlearn": {"lr": 0.003, "epochs": 99, "until_forgotten": True}}
-    settings["unlearn"]["reference"] = str(erased)
-    shop.call(llm_unlearn.unlearn, shop.original, npo, settings, method="npo")
+    settings = {"unlearn": {"lr": 0.01, "epochs": 15}}  # as many rows pass as in `erase`
+    shop.call(llm_unlearn.unlearn, shop.original, npo, settings, method="npo", strict=False)
+    assert 3 < nll(shop, FORGET, npo).mean() < nll(shop, FORGET, erased).mean()
     assert damage(shop, erased) < damage(shop, npo) / 2
     ours, theirs = (
         shop.verdict(adapter, tmp_path / "audit", reference=shop.retrained)["not_recoverable"]
@@ -178,7 +178,7 @@ def test_with_its_base_a_merged_checkpoint_is_erased_like_the_adapter(
     assert not (out / "adapter_config.json").exists()
     forget, retain = (nll(shop, rows, None, out).mean() for rows in (FORGET, RETAIN))
     assert forget == pytest.approx(nll(shop, FORGET, erased).mean(), rel=0.2)
-    assert retain < nll(shop, RETAIN, shop.original).mean() + 0.1
+    assert retain < nll(shop, RETAIN, erased).mean() + 0.05
 
 
 def test_a_wrong_base_is_refused(shop, world, merged, tmp_path):

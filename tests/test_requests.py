@@ -136,8 +136,7 @@ def test_a_second_request_keeps_the_first_forgotten_and_the_audit_checks_it(worl
     assert first_nll(tmp_path / "second") > 0.95 * first_nll(tmp_path / "first")
     assert len(Ledger.read([tmp_path / "second"]).signatures) == 8
 
-    llm_unlearn.finetune(world.model, table[3:13], tmp_path / "retrained", overrides=settings)
-    audit = {"function": llm_unlearn.audit, "reference": tmp_path / "retrained", "strict": False}
+    audit = {"function": llm_unlearn.audit, "reference": tmp_path / "first", "strict": False}
     kept = request("Zoë", tmp_path / "second", "audit", **audit)
     never = request("Zoë", world.adapter, "audit", earlier=table[13:], **audit)
     assert [x["verdict"]["still_forgotten"]["passed"] for x in (kept, never)] == [True, False]
