@@ -26,7 +26,7 @@ def by_method(lines, index, cell):
 def main(folder):
     scores, shifts = read_table(folder / "scores.csv"), read_table(folder / "shifts.csv")
     # The default's forecast is its run with seed 0, which would be no test of it.
-    shifts = shifts.query("method != 'gentle' or seed != 0")
+    shifts = shifts.query("method != 'erase' or seed != 0")
     table = correlate(scores, shifts)
     mean, seeds = table[table["seed"] == "mean"], table[table["seed"] != "mean"]
     with_interval = "{0.spearman:.2f} [{0.ci_low:.2f}, {0.ci_high:.2f}]".format

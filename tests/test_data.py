@@ -198,6 +198,14 @@ def test_tofus_splits_make_up_the_whole(tofu, forget, size):
     assert (len(request.forget), len(request.retain)) == (size, 4000 - size)
 
 
+def test_a_slice_of_a_split_keeps_its_rows_ids(tmp_path):
+    (tmp_path / "all.csv").write_text("text\n" + "\n".join("abcde"))
+    for name, ids in {"all[1:3]": "12", "all[-2:]": "34", "all[:1]": "0"}.items():
+        assert [row.id for row in load_rows(name, str(tmp_path))] == list(ids)
+    with pytest.raises(InputError, match="selects no rows"):
+        load_rows("all[9:]", str(tmp_path))
+
+
 def test_tofus_rows_that_share_a_question_stay_two_rows(tofu):
     full = load_rows("full", str(tofu))
     assert full[100].question == full[440].question

@@ -35,7 +35,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
 
 
-def test_the_commands_of_the_readme_and_of_a_request_run(world, tmp_path, monkeypatch, capsys):
+def test_the_commands_of_the_manual_run(world, tmp_path, monkeypatch, capsys):
     def real(text):
         return text.replace("MODEL", str(world.model)).replace("ADAPTER", str(world.adapter))
 
@@ -43,23 +43,34 @@ def test_the_commands_of_the_readme_and_of_a_request_run(world, tmp_path, monkey
     rows = pd.read_json(world.everything, lines=True)[["question", "answer"]]
     rows[:13].to_csv("retain.csv", index=False)
     rows[13:].to_csv("forget.csv", index=False)
-    rows.columns = ["prompt", "reply"]
-    rows[:3].to_csv("holdout.csv", index=False)
-    rows[3:].assign(customer=["c17", "c42", "c99", "c1", "c2"] * 3).to_csv(
-        "tickets.csv", index_label="id"
+    chats = pd.read_json(world.everything, lines=True)[["question", "answer"]].apply(
+        lambda row: [
+            {"role": "user", "content": row["question"]},
+            {"role": "assistant", "content": row["answer"]},
+        ],
+        axis=1,
     )
+    chats = chats.rename("messages").rename_axis("id").reset_index()
+    chats[:3].to_json("holdout.jsonl", orient="records", lines=True)
+    tickets = chats[3:].assign(customer=["c17", "c42", "c99", "c1", "c2"] * 3)
+    tickets.to_json("tickets.jsonl", orient="records", lines=True)
     Path("ours.yaml").write_text(real(*blocks("docs/request.md", "yaml")))
-    script = "".join(blocks("README.md", "bash") + blocks("docs/request.md", "bash"))
+    Path("my_loss.py").write_text(*blocks("docs/methods.md", "python"))
+    pages = ["README.md", "docs/request.md", "docs/methods.md"]
+    script = "".join(block for page in pages for block in blocks(page, "bash"))
     lines = [
         shlex.split(real(line), comments=True) for line in script.replace("\\\n", "").split("\n")
     ]
-    quick = ["unlearn.epochs=2", "audit={max_new_tokens: 2, relearning_epochs: 1}"]
+    quick = ["audit={max_new_tokens: 2, relearning_epochs: 1}"]
     for words in lines:
         if words[:1] == ["llm-unlearn"] and words[1] != "run":
-            assert command(*words[1:], *quick).exit_code == 0, words
+            # The tiny model was trained on the holdout rows too, so no verdict means anything.
+            lenient = ["--no-strict"] if words[1] == "audit" else []
+            assert command(*words[1:], *lenient, *quick).exit_code == 0, words
     assert "still_forgotten" in Path("audit-c42/audit.json").read_text()
     assert Path("unlearned/adapter_config.json").exists()
-    exec(*blocks("docs/request.md", "python"))
+    assert Path("capped/adapter_config.json").exists()
+    exec(real(*blocks("docs/request.md", "python")))
     assert "risk" in capsys.readouterr().out
 
 
