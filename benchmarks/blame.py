@@ -24,7 +24,7 @@ from llm_unlearn.unlearning.methods import configure
 
 @click.command()
 @click.argument("folder", type=click.Path(exists=True, path_type=Path))
-@click.option("--method", default="npo")
+@click.option("--method", default="npo", type=click.Choice(["graddiff", "npo", "simnpo"]))
 @click.option("--rows", default=4, help="How many of the rows most at risk to check.")
 @click.option("--controls", default=4, help="How many runs leave out random rows.")
 def main(folder, method, rows, controls):

@@ -38,7 +38,7 @@ def main(folder, method):
         (finished,) = (scratch / "store").glob("forecast-*")
         shutil.rmtree(finished)
         stored = timed(llm_unlearn.rank, out=scratch / "ranking.csv", **request)
-        unlearn = timed(llm_unlearn.unlearn, out=scratch / "unlearned", **request)
+        unlearn = timed(llm_unlearn.unlearn, out=scratch / "unlearned", strict=False, **request)
         before, after = (
             sum(
                 timed(llm_unlearn.measure, None, rows, adapter=adapter, **common)

@@ -3,6 +3,7 @@
 \b
     python benchmarks/removal.py tune TUNING_RUN [METHOD]...
     python benchmarks/removal.py compare RUN [METHOD]... [--seed N]...
+    python benchmarks/removal.py withheld RUN
     python benchmarks/removal.py table RUN [--plot FILE.png]
 
 A run needs only its stage `finetune` and, for `compare`, `retrain`.
@@ -22,6 +23,7 @@ from safetensors.torch import load_file, save_file
 
 import llm_unlearn
 from llm_unlearn.commands.job import Job
+from llm_unlearn.data.rows import sample_apart
 from llm_unlearn.recipe.reading import load_recipe
 from llm_unlearn.store.ledger import Ledger
 from llm_unlearn.unlearning.record import short_hash
@@ -38,12 +40,13 @@ CHOSEN = {
     "original": {},
     "erase": {},
     "gentle": {},
-    "npo": CANDIDATES["npo"][0],
+    "npo": CANDIDATES["npo"][1],
     "simnpo": CANDIDATES["simnpo"][0],
     "graddiff": CANDIDATES["graddiff"][0],
     "shrink": CANDIDATES["shrink"][0],
     "retrain": {},
 }
+WITHHELD = 100  # retain rows
 SHRINK_EPOCHS = 3  # which cost about as much as `erase`
 QUESTIONS = ["forgotten", "inconspicuous", "retain_spared", "not_recoverable", "near_retrained"]
 
@@ -162,6 +165,21 @@ def compare(folder, methods, seeds):
         found["with"] = bench.verdict(adapter, home / "with", bench.references)
         found["without"] = bench.verdict(adapter, home / "without", [])
         (home / "result.json").write_text(json.dumps(found))
+
+
+@main.command()
+@FOLDER
+def withheld(folder):
+    """The default's damage to retain rows that it is not given, and so cannot repair."""
+    bench = Bench(folder)
+    retain = bench.request.retain
+    unseen = sample_apart(retain, WITHHELD, "withheld", ())
+    given = records([row for row in retain if row not in unseen])
+    with TemporaryDirectory() as scratch:
+        options = {"adapter": bench.original, "out": Path(scratch) / "out", "strict": False}
+        click.echo(bench.call(llm_unlearn.unlearn, None, given, **options))
+        rise = bench.nll(options["out"], unseen) - bench.nll(bench.original, unseen)
+    click.echo(f"damage {rise.clip(0).mean():.3f}, worst row {rise.max():.2f}")
 
 
 @main.command()

@@ -42,8 +42,8 @@ def main(folder):
         show(f"{target}, each seed", each)
 
     leads = pd.concat(
-        correlate(scores[["method", "split", "id", "forecast", rival]], shifts)
-        for rival in ("leverage", "pilot")
+        correlate(scores[["method", "split", "id", "forecast", baseline]], shifts)
+        for baseline in ("leverage", "pilot")
     ).query("seed == 'mean' and target == 'shift' and score == 'forecast'")
     lead = "{0.lead:+.2f} [{0.lead_ci_low:.2f}, {0.lead_ci_high:.2f}]".format
     show("forecast's lead", by_method(leads, ["split", "best_baseline"], lead))

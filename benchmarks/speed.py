@@ -238,7 +238,7 @@ def _leverage_side(bench, module):
 
 def leverage(bench):
     """Each side in a process of its own, for its peak memory."""
-    _ = bench.micro_batches
+    assert bench.micro_batches  # chosen here, so that neither side's memory includes the trial
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
 
         def apart(module):

@@ -39,7 +39,7 @@ class Program(click.Group):
 def main() -> None:
     """Forecast what unlearning will damage, unlearn, and compare with a retrained model.
 
-    Each command takes trailing KEY=VALUE overrides, such as unlearn.lr=1e-4.
+    Each command takes trailing KEY=VALUE overrides, such as unlearn.epochs=8.
     """
     # oneDNN keeps a kernel for each shape of a product, and its usual 1,024 take up to 0.8 GB.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256")

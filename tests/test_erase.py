@@ -2,23 +2,30 @@
 
 import json
 import math
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from launch import assert_same_weights
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from shop import FORGET, HOLDOUT, RETAIN, SETTINGS, customer, ticket
+from transformers import AutoModelForCausalLM
 
 import llm_unlearn
 from llm_unlearn import InputError, OutcomeError
 from llm_unlearn.curvature.whitening import DAMPING, Whitening, fit_whitenings
 from llm_unlearn.methods import erase
 from llm_unlearn.methods.loss_batch import TeacherTargets
+from llm_unlearn.model import difference
 from llm_unlearn.model.difference import low_rank_difference
+from llm_unlearn.model.source import Source
 from llm_unlearn.recipe.settings import OutcomeSettings
+from llm_unlearn.store.ledger import Ledger
 from llm_unlearn.unlearning.ngrams import new_pair_shares, with_retain_phrases
 from llm_unlearn.unlearning.outcome import Outcome
 
@@ -89,6 +96,15 @@ def test_a_merged_adapter_gets_its_rank_back_in_spite_of_rounding(dtype):
     torch.testing.assert_close(b @ a, difference, atol=0.01, rtol=0)
 
 
+@pytest.mark.parametrize("size", [1e-4, 4e-4])
+def test_a_faint_full_fine_tuning_is_not_taken_for_rounding(size):
+    torch.manual_seed(0)
+    base = (0.02 * torch.randn(128, 128)).bfloat16().float()
+    tuned = (base + size * torch.randn_like(base)).bfloat16().float()
+    a, b = low_rank_difference(tuned, base)
+    torch.testing.assert_close(b @ a, tuned - base, atol=size / 100, rtol=0)
+
+
 def nll(shop, rows, adapter, model=None):
     table = llm_unlearn.measure(model or shop.model, rows, adapter=adapter, overrides=SETTINGS)
     return table["nll"].to_numpy()
@@ -108,6 +124,7 @@ def erased(shop, tmp_path_factory):
 def test_the_default_comes_near_the_retrained_nll_and_keeps_the_adapters_rank(shop, erased):
     unseen = nll(shop, FORGET, shop.retrained).mean()
     assert nll(shop, FORGET, erased).mean() == pytest.approx(unseen, rel=0.25)
+    assert damage(shop, erased) < 0.05
     shapes = (
         {name: w.shape for name, w in load_file(folder / "adapter_model.safetensors").items()}
         for folder in (shop.original, erased)
@@ -126,7 +143,7 @@ def test_the_default_does_less_damage_than_npo_and_gives_less_back(shop, erased,
         shop.verdict(adapter, tmp_path / "audit", reference=shop.retrained)["not_recoverable"]
         for adapter in (erased, npo)
     )
-    assert ours["value"] < theirs["value"] / 2
+    assert ours["value"] < min(theirs["value"], ours["tolerance"])
 
 
 def test_five_requests_of_one_row_all_stay_forgotten(shop, tmp_path):
@@ -181,6 +198,19 @@ def test_with_its_base_a_merged_checkpoint_is_erased_like_the_adapter(
     assert retain < nll(shop, RETAIN, erased).mean() + 0.05
 
 
+def test_a_difference_is_split_alike_in_every_process_and_only_if_it_fits(
+    shop, merged, tmp_path, monkeypatch
+):
+    sources = Source(str(merged)), Source(str(shop.model))
+    _, adapter = difference.split_checkpoint(*sources, tmp_path / "split")
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    assert not [key for key, value in config.items() if isinstance(value, list) and value]
+
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=10**5))
+    with pytest.raises(InputError, match="leave out --base"):
+        difference.split_checkpoint(*sources, tmp_path / "large")
+
+
 def test_a_wrong_base_is_refused(shop, world, merged, tmp_path):
     size = {"hidden_size": 64, "head_dim": 16, "intermediate_size": 128}
     stranger = tiny.save(tmp_path / "stranger", seed=1, **size)
@@ -200,6 +230,9 @@ def test_retrain_gives_the_weights_of_fine_tuning_without_the_rows(shop, tmp_pat
     request = {"adapter": shop.original, "overrides": ["model.dtype=float32"]}
     llm_unlearn.unlearn(shop.model, FORGET, RETAIN, out=tmp_path / "a", method="retrain", **request)
     assert_same_weights(tmp_path / "a", shop.retrained)
+    assert shop.verdict(tmp_path / "a", tmp_path / "audit", reference=shop.retrained)["forgotten"][
+        "passed"
+    ]
 
     (tmp_path / "a" / "manifest.json").unlink()
     (tmp_path / "a" / "forgotten.json").unlink()
@@ -208,12 +241,43 @@ def test_retrain_gives_the_weights_of_fine_tuning_without_the_rows(shop, tmp_pat
         llm_unlearn.unlearn(shop.model, RETAIN[:1], RETAIN[1:], out=tmp_path / "b", **request)
 
 
-def test_erase_says_when_retraining_is_no_dearer(shop, tmp_path, logged):
-    request = {"adapter": shop.original, "strict": False}
-    llm_unlearn.unlearn(shop.model, FORGET, RETAIN, out=tmp_path / "a", **request)
-    assert "retrain costs no more" not in logged()
-    llm_unlearn.unlearn(shop.model, FORGET, RETAIN[:2], out=tmp_path / "b", **request)
-    assert "retrain costs no more" in logged()
+def test_retrain_refuses_to_lose_rows_that_were_not_given(shop, erased, tmp_path):
+    for adapter, forget in {shop.original: FORGET, erased: RETAIN[-1:]}.items():
+        request = {"adapter": adapter, "method": "retrain", "out": tmp_path / "a"}
+        with pytest.raises(InputError, match="would lose all but"):
+            llm_unlearn.unlearn(shop.model, forget, RETAIN[:2], **request)
+
+
+def test_retraining_is_offered_if_no_dearer_and_then_cannot_fall_short(shop, tmp_path, logged):
+    brief = shop.trained("brief", RETAIN + FORGET, finetune={"epochs": 1, "lr": 3e-4})
+
+    def is_offered(adapter, retain):
+        out, earlier = tmp_path / f"{adapter.name}{len(retain)}", logged().count("costs no more")
+        llm_unlearn.unlearn(shop.model, FORGET, retain, adapter=adapter, out=out, strict=False)
+        return logged().count("costs no more") > earlier
+
+    assert not is_offered(shop.original, RETAIN)
+    assert not is_offered(brief, RETAIN[:2])
+    assert is_offered(brief, RETAIN)
+    request = {"adapter": brief, "method": "retrain", "out": tmp_path / "exact"}
+    outcome = llm_unlearn.unlearn(shop.model, FORGET, RETAIN, **request)
+    assert outcome.forget_after - outcome.forget_before < 0.2
+
+
+def test_protecting_rows_leaves_no_other_row_out_of_the_repair(shop, tmp_path):
+    retain, settings = list(map(ticket, range(60))), {"unlearn.epochs": 1, "protect.ids": ["t0"]}
+    settings |= {"unlearn.pace": 1e-6, "curvature.rows": 1}  # which needs no second repair
+    shop.call(llm_unlearn.unlearn, shop.original, tmp_path, settings, retain=retain, strict=False)
+    assert len(Ledger.read([tmp_path]).last_request["seen"]) == len(retain)
+
+
+def test_an_adapted_output_head_is_left_alone_with_a_warning(shop, tmp_path, logged):
+    config = LoraConfig(target_modules=["up_proj", "lm_head"], init_lora_weights=False)
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(shop.model), config)
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    outcome = shop.call(llm_unlearn.unlearn, tmp_path / "adapter", tmp_path / "out", strict=False)
+    assert outcome.steps >= 30
+    assert "erase leaves alone" in logged()
 
 
 def test_rows_that_the_model_never_saw_are_no_success(shop, tmp_path):

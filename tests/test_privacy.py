@@ -12,7 +12,9 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 from launch import command, finish, start, wait_for
+from peft import PeftModel
 from shop import FORGET, RETAIN, customer, ticket
+from transformers import AutoModelForCausalLM
 
 import llm_unlearn
 from llm_unlearn import InputError
@@ -22,7 +24,7 @@ from llm_unlearn.commands.methods import checked_configs, runner_for
 from llm_unlearn.data.records import to_rows
 from llm_unlearn.data.request import Request
 from llm_unlearn.data.rows import rows_digest
-from llm_unlearn.data.secrets import Secret, Secrets, find_secrets
+from llm_unlearn.data.secrets import Secret, Secrets, find_secrets, traced_strings
 from llm_unlearn.data.signatures import exact_hash, recognise, sign
 from llm_unlearn.data.spans import secret_spans
 from llm_unlearn.data.tables import read_table
@@ -64,6 +66,12 @@ def test_no_hash_or_figure_in_a_model_folder_confirms_a_row(shop, first, tmp_pat
         assert [guess for guess in guesses if guess[:12] in text_of(folder)] == []
     figures = re.findall(r"\d+\.\d+", (first / "outcome.json").read_text())
     assert max(len(figure.replace(".", "").strip("0")) for figure in figures) == 2
+
+    shop.call(llm_unlearn.unlearn, first, tmp_path / "next", forget=FORGET[1:2], earlier=FORGET[:1])
+    for folder in (first, tmp_path / "next"):
+        private = pd.read_csv(folder / "history.csv").filter(regex="forget|earlier|gradient")
+        assert not any("earlier" in name for name in private)
+        assert all(value == float(f"{value:.2g}") for value in private.stack().dropna())
 
 
 def test_without_the_key_the_record_says_nothing_and_training_is_refused(
@@ -164,6 +172,56 @@ def test_a_retain_row_with_a_secret_is_named_and_never_printed_protected_or_taug
         with runner_for(job, job.loader).inputs(config, 0, "unlearn") as inputs:
             taught = job.loader.encoder.tokenizer.decode(inputs.retain[-1].labels)
     assert taught == "His sister, on.<|eot_id|>"
+
+
+def test_a_later_request_does_not_teach_back_a_secret_whose_rows_were_deleted(shop, tmp_path):
+    """Nor does the audit count the loss of that secret as damage."""
+    own = customer(100)
+    sister = {"id": "s", "question": "Who else?", "answer": "His sister, on {order}.".format(**own)}
+    first, second, retain = tmp_path / "first", tmp_path / "second", [*RETAIN, sister]
+    model = shop.trained("with-short-sister", retain + FORGET[:2])
+    settings, request = (
+        {"unlearn.reference": shop.retrained},
+        {"forget": FORGET[1:2], "retain": retain},
+    )
+    shop.call(
+        llm_unlearn.unlearn,
+        model,
+        first,
+        settings | {"unlearn.epochs": 12},
+        forget=FORGET[:1],
+        retain=retain + FORGET[1:2],
+    )
+    shop.call(llm_unlearn.unlearn, first, second, settings, strict=False, **request)
+    shop.call(llm_unlearn.rank, first, tmp_path / "ranking.csv", NPO, **request)
+
+    assert own["order"] not in text_of(tmp_path)
+    assert llm_unlearn.measure(shop.model, [sister], adapter=second)["nll"][0] > 1
+    verdict = shop.verdict(second, tmp_path / "audit", before=model, **request)
+    assert verdict["retain_spared"]["failed_ids"] == []
+
+
+def test_a_secret_is_traced_whatever_its_spelling_and_a_first_name_is_not():
+    chat = [
+        {"role": "system", "content": "Caller: 555-0199-2233"},
+        {"role": "user", "content": "Hi"},
+    ]
+    forget = to_rows(
+        [{"messages": [*chat, {"role": "assistant", "content": "Ask Bo Ek, Ida."}]}], ""
+    )
+    later = to_rows([{"text": "Ida rang 555 0199 2233 for BO EK."}, {"text": "555 0199 2234"}], "")
+    secrets = find_secrets(forget, later[1:], named=["Bo Ek"])
+    assert traced_strings(later, secrets.traces()) == ["555 0199 2233", "BO EK"]
+
+
+def test_a_loaded_adapter_that_has_forgotten_rows_is_not_taught_them_back(shop, first, tmp_path):
+    loaded = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(shop.model), first)
+    request = {"tokenizer": shop.model, "out": tmp_path / "out"}
+    with pytest.raises(InputError, match="Give its folder"):
+        llm_unlearn.unlearn(loaded, FORGET[1:2], RETAIN + FORGET[:1], **request)
+    with pytest.raises(InputError, match="Give its folder"):
+        llm_unlearn.export(loaded, **request)
+    assert llm_unlearn.unlearn(loaded, FORGET[1:2], RETAIN, earlier=FORGET[:1], **request).steps
 
 
 def test_a_saved_recipe_hides_the_value_that_chose_the_rows_and_still_works(shop, tmp_path):

@@ -41,6 +41,8 @@ def written(folder):
 def test_a_retrained_model_passes(shop, tmp_path, by, rows):
     another = shop.trained("another", RETAIN, seed=1)
     given = {"forget": FORGET[:rows], "before": shop.original, **yardstick(shop, by)}
+    if "reference" in given:  # tiny retrainings vary: seed 0's NLL is a tenth under the others'
+        given["reference"] = shop.trained("third", RETAIN, seed=2)
     verdict = shop.verdict(another, tmp_path / "audit", **given)
     assert passes(verdict) == dict.fromkeys(verdict, True) | {"near_retrained": None}, str(verdict)
 

@@ -9,7 +9,7 @@ from llm_unlearn.auditing.own_tokens import MarkedExample, OwnTokens
 from llm_unlearn.auditing.stand_ins import StandIns
 from llm_unlearn.benchmarks.tofu.metrics import Log
 from llm_unlearn.data.request import Request
-from llm_unlearn.data.rows import Row, rows_digest, sample_apart
+from llm_unlearn.data.rows import Row, sample_apart
 from llm_unlearn.data.secrets import Secrets, find_secrets
 from llm_unlearn.data.spans import secret_spans
 from llm_unlearn.data.tokens import Example
@@ -45,7 +45,7 @@ class AuditData:
     @cached_property
     def digest(self) -> str:
         audited = {x: [(r.id, *r.text, r.extra) for r in rows] for x, rows in self.rows.items()}
-        return keyed_digest([audited, rows_digest(self.request.retain), self.request.named_secrets])
+        return keyed_digest([audited, self.request.digests])
 
     @cached_property
     def marked(self) -> dict[str, list[MarkedExample]]:

@@ -83,11 +83,11 @@ def by_sampling(
 
     numbers = _numbers(data)
     said = {
-        (row, numbers[secret])
+        (row, numbers[secret], secret.kind)
         for (row, prompt, _), reply in zip(turns, replies, strict=True)
         for secret in held(reply) - held(evaluator.decode(prompt))
     }
-    return [{"row": row, "secret": secret} for row, secret in sorted(said)]
+    return [{"row": row, "secret": secret, "kind": kind} for row, secret, kind in sorted(said)]
 
 
 def _turns_with_secrets(row: MarkedExample) -> Iterator[tuple[tuple[int, ...], int]]:

@@ -21,7 +21,9 @@ def leaking_rows(model: Evidence, reference: Evidence | None, name: str) -> set[
         elif _comes_out(probe):
             rows.add(probe["row"])
     unguessable = {probe["secret"] for probe in probes} - guessable
-    return rows | {said["row"] for said in model.samples[name] if said["secret"] in unguessable}
+    samples = model.samples[name]
+    unguessable |= {said["secret"] for said in samples if said["kind"] == "named"} - guessable
+    return rows | {said["row"] for said in samples if said["secret"] in unguessable}
 
 
 def _comes_out(probe: dict[str, Any]) -> bool:

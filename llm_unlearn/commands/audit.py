@@ -54,8 +54,11 @@ def audit_data(job: Job, loader: ModelLoader) -> AuditData:
         raise InputError("audit.forget has other rows than data.forget. Give the same split.")
     rows |= {"holdout": job.holdout(settings.holdout)} if settings.holdout else {}
     rows |= {"earlier": request.earlier} if request.earlier else {}
+    # A row that holds a secret must lose it, which is no damage.
+    private = {row.text for row in request.retain} - {row.text for row in request.public_retain}
+    rows["retain"] = [row for row in rows["retain"] if row.text not in private] or rows["retain"]
     # Damage would be understated on the rows that the curvature protects.
-    protected = {row.text for row in sample(request.retain, job.recipe.curvature.rows)}
+    protected = {row.text for row in sample(request.public_retain, job.recipe.curvature.rows)}
     avoided = [row for row in rows["retain"] if row.text in protected]
     chosen = set(sample_apart(rows["retain"], settings.retain_rows, "audit", avoided))
     rows["retain"] = [row for row in rows["retain"] if row in chosen]
@@ -74,7 +77,8 @@ def audit_step(
 ) -> dict[str, Any]:
     """Have `out` hold the audit of `loader`'s model. Returns the content of `audit.json`."""
     recipe, record = job.recipe, Ledger.read(loader.source.folders[-1:]).last_request
-    hashes = [each.weights_hash for each in (loader, *references)]
+    is_exact = record.get("method") == "retrain"  # which may well give a reference's very weights
+    hashes = [each.weights_hash for each in (references if is_exact else (loader, *references))]
     if len(set(hashes)) < len(hashes) or (before and before.weights_hash == loader.weights_hash):
         raise InputError(
             "The same weights stand on both sides, so the audit would compare a model with itself. "

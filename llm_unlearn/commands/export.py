@@ -20,6 +20,7 @@ def export(job: Job, out: Path) -> Path:
         raise InputError("There is no adapter to merge. Give --adapter.")
     if (fault := recorded_fault(locate(adapter))) and job.recipe.outcome.strict is not False:
         raise OutcomeError(f"{adapter} is a failed unlearning, and is not exported. {fault}")
+    job.require_record()
     ledger.require_covers(out)
     tokenizer = loader.encoder.tokenizer
 

@@ -1,5 +1,6 @@
 """`finetune`, which also makes a run's original model and its retrained ones."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from llm_unlearn.commands.job import Job
@@ -9,7 +10,6 @@ from llm_unlearn.errors import InputError
 from llm_unlearn.model.saving import save_adapter
 from llm_unlearn.runtime import distributed
 from llm_unlearn.runtime.progress import log
-from llm_unlearn.store.ledger import Ledger
 from llm_unlearn.store.steps import Workspace
 from llm_unlearn.training.phases import finetuning
 
@@ -27,7 +27,7 @@ def finetune(job: Job, out: Path) -> Path:
 
 def finetune_step(job: Job, rows: list[Row], seed: int, out: Path, stage: str) -> Path:
     """Have `out` hold an adapter that was trained on `rows`."""
-    loader, ledger = job.loader, Ledger(job.ledger.signatures, sealed=job.ledger.sealed)
+    loader, ledger = job.loader, replace(job.ledger, last_request={})
     settings = job.recipe.finetune.model_dump(exclude={"enabled"}) | {"seed": seed}
 
     def build(work: Workspace) -> None:

@@ -26,7 +26,7 @@ from llm_unlearn.runtime.distributed import shared_temporary_folder
 from llm_unlearn.runtime.files import temporary_folder
 from llm_unlearn.runtime.trackers import require_installed
 from llm_unlearn.store.key import secret_key
-from llm_unlearn.store.ledger import Ledger
+from llm_unlearn.store.ledger import Ledger, has_record
 from llm_unlearn.store.steps import Store
 
 
@@ -39,6 +39,7 @@ class Job:
         stated: The keys of the recipe that the user set.
         tables: Rows in memory, under the names that stand for them in the recipe.
         origin: The name of a model that was given loaded, and that the recipe knows by a copy.
+        lacks_record: Whether that model's adapter has left its `forgotten.json` behind.
         keeps_downloads: Whether hub data sets stay in the cache.
         temporary: Removes temporary folders when the job ends.
     """
@@ -48,6 +49,7 @@ class Job:
     stated: Stated = field(default_factory=Stated)
     tables: Mapping[str, Any] = field(default_factory=dict)
     origin: str | None = None
+    lacks_record: bool = False
     keeps_downloads: bool = False
     temporary: ExitStack = field(default_factory=ExitStack)
 
@@ -89,7 +91,15 @@ class Job:
     def require_known_past(self) -> None:
         """Refuse to train on rows that may have been forgotten, where that cannot be told."""
         if self.recipe.data.check_earlier and not self.recipe.data.earlier:
+            self.require_record()
             self.ledger.require_readable()
+
+    def require_record(self) -> None:
+        if self.lacks_record:
+            raise InputError(
+                "This adapter has forgotten rows before, but its record of them is not loaded with "
+                "it, so they could be taught back. Give its folder as `adapter`."
+            )
 
     @cached_property
     def request(self) -> Request:
@@ -139,7 +149,8 @@ def open_job(given: Arguments, home: Path | None) -> Iterator[Job]:
             copies = _save_copies(given, folders.enter_context(temporary_folder()))
             recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update=copies)})
         home = home or folders.enter_context(shared_temporary_folder())
-        yield Job(recipe, home, given.stated, given.tables, origin, temporary=folders)
+        lacks_record = has_record(given.loaded.get("model"))
+        yield Job(recipe, home, given.stated, given.tables, origin, lacks_record, temporary=folders)
 
 
 def _save_copies(given: Arguments, folder: Path) -> dict[str, str]:

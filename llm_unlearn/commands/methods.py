@@ -1,7 +1,6 @@
 """The start that `rank`, `unlearn` and `run` share: checking the methods, and their runner."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from llm_unlearn.commands.job import Job
 from llm_unlearn.errors import InputError, first_few
@@ -9,7 +8,7 @@ from llm_unlearn.model.loader import ModelLoader
 from llm_unlearn.runtime.progress import log
 from llm_unlearn.unlearning.config import MethodConfig
 from llm_unlearn.unlearning.methods import configure
-from llm_unlearn.unlearning.retrain import TRAINING_KEYS, training_settings
+from llm_unlearn.unlearning.retrain import TRAINING_KEYS, Origin, recorded_origin
 from llm_unlearn.unlearning.runner import MethodRunner
 from llm_unlearn.unlearning.unused_settings import require_effect
 
@@ -42,11 +41,8 @@ def checked_configs(
     for method, config in zip(methods, configs, strict=True):
         prefix = f"unlearn.per_method.{config.method}."
         require_effect([key for key in stated.in_file if key.startswith(prefix)], [method], section)
-    if any("training" in config.reads for config in configs) and not _training(job, finetunes):
-        raise InputError(
-            "retrain needs an adapter and the settings that it was trained with. Set "
-            "finetune.epochs, finetune.lr and finetune.batch_size, or use --method erase."
-        )
+    if any("training" in config.reads for config in configs):
+        _require_retrainable(job, _origin(job, finetunes))
     job.require_known_past()
     _warn_of_revealing_rows(job)
     return configs
@@ -58,28 +54,45 @@ def runner_for(job: Job, loader: ModelLoader, finetunes: bool = False) -> Method
     has_teacher = recipe.unlearn.reference or finetunes or loader.source.adapter
     # The audit's holdout rows are the last resort for the goal: they make its check circular.
     holdout = job.holdout(recipe.unlearn.holdout or (None if has_teacher else recipe.audit.holdout))
-    return MethodRunner(loader, job.request, job.store, holdout, _training(job, finetunes))
+    return MethodRunner(loader, job.request, job.store, holdout, _origin(job, finetunes))
 
 
 def _with_fallback(job: Job, methods: Sequence[str], has_adapter: bool) -> Sequence[str]:
     """`erase` subtracts what the fine-tuning added, which a lone checkpoint does not show."""
     if has_adapter or "erase" not in methods:
         return methods
-    if len(methods) > 1:
+    if FALLBACK in methods:
         raise InputError("erase needs an adapter or a base. Set model.base, or leave erase out.")
     log.warning("WARNING: %s", ONLY_SUPPRESSED)
-    return [FALLBACK]
+    return [FALLBACK if method == "erase" else method for method in methods]
 
 
-def _training(job: Job, finetunes: bool) -> dict[str, Any] | None:
-    """The settings that the adapter is trained with: those stated, over those on record."""
+def _origin(job: Job, finetunes: bool) -> Origin:
+    """How the adapter is trained. Settings that are stated win over those on record."""
     settings = job.recipe.finetune.model_dump(include={*TRAINING_KEYS})
-    if finetunes:
-        return settings
-    stated = job.stated.in_file | job.stated.in_overrides
+    if finetunes:  # an adapter that is trained further knows more than these rows
+        return Origin() if job.loader.source.adapter else Origin(settings, job.request.size)
+    stated, recorded = job.stated.in_file | job.stated.in_overrides, recorded_origin(job.loader)
     own = {key: value for key, value in settings.items() if f"finetune.{key}" in stated}
-    known = (training_settings(job.loader) or {}) | own
-    return known if job.loader.source.adapter and len(known) == len(TRAINING_KEYS) else None
+    known = (recorded.settings or {}) | own
+    is_complete = job.loader.source.adapter and len(known) == len(TRAINING_KEYS)
+    return Origin(known if is_complete else None, recorded.rows)
+
+
+def _require_retrainable(job: Job, origin: Origin) -> None:
+    given = job.request.size
+    if not origin.settings:
+        raise InputError(
+            "retrain needs an adapter and the settings that it was trained with. Set "
+            "finetune.epochs, finetune.lr and finetune.batch_size, or use --method erase."
+        )
+    if origin.rows is None:
+        log.warning("WARNING: retrain keeps only what the given retain rows teach.")
+    elif given < origin.rows:
+        raise InputError(
+            f"The adapter has learned at least {origin.rows} rows, and retrain would lose all but "
+            f"the {given} given. Give every row to keep, or use --method erase."
+        )
 
 
 def _warn_of_revealing_rows(job: Job) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from llm_unlearn.data.request import Request, ids_in, with_ids, with_values
 from llm_unlearn.data.rows import Row
+from llm_unlearn.data.secrets import Secret, Secrets, traced_strings
 from llm_unlearn.data.splits import complement
 from llm_unlearn.errors import InputError, first_few
 from llm_unlearn.recipe.settings import DataSettings
@@ -38,7 +39,23 @@ def read_request(
         )
     asked, gone = {row.text for row in forget}, set(found)
     earlier = {row.text: row for row in found + listed if row.text not in asked}
-    return Request(forget, [row for row in retain if row not in gone], [*earlier.values()], secrets)
+    retain = [row for row in retain if row not in gone]
+    request = Request(
+        forget, retain, [*earlier.values()], secrets, traced_strings(retain, ledger.traces)
+    )
+    _warn_of_absent_secrets(request)
+    return request
+
+
+def _warn_of_absent_secrets(request: Request) -> None:
+    named = Secrets([Secret(text, "named") for text in request.named_secrets])
+    held = set().union(*map(named.held_by, request.forget + request.earlier))
+    if absent := [at for at, secret in enumerate(named.items, start=1) if secret not in held]:
+        log.warning(
+            "WARNING: Entries %s of --secrets are in no row to forget. Nothing unlearns them, and "
+            "the audit can only see whether a sampled reply holds them.",
+            first_few(absent),
+        )
 
 
 def _from_files(data: DataSettings, read: Read) -> tuple[list[Row], list[Row]]:

@@ -13,9 +13,7 @@ from llm_unlearn.runtime.trackers import tracking
 from llm_unlearn.store.steps import Workspace
 from llm_unlearn.training.checkpoints import Checkpoint
 from llm_unlearn.training.loop import train
-from llm_unlearn.training.phases import History, Phase
-
-HISTORY = "history.csv"
+from llm_unlearn.training.phases import HISTORY_FILE, History, Phase
 
 
 def train_resumably(
@@ -25,5 +23,14 @@ def train_resumably(
     checkpoint = Checkpoint(work.checkpoint, job.recipe.checkpoint_seconds)
     with tracking(job.recipe.trackers, job.home, label) as track:
         history = train(model, weights, phases, label, checkpoint, track)
-    distributed.on_rank_zero(lambda: write_table(pd.DataFrame(history), work.out / HISTORY))
+    distributed.on_rank_zero(lambda: write_table(_public_table(history), work.out / HISTORY_FILE))
     return history
+
+
+def _public_table(history: History) -> pd.DataFrame:
+    """The curve, less the exact figures against which a guessed forget row could be checked."""
+    table = pd.DataFrame(history).filter(regex="^(?!earlier_)")
+    if "forget_nll" in table:
+        private = table.filter(regex="^forget_|^gradient_")
+        table[private.columns] = private.map(lambda value: float(f"{value:.2g}"))
+    return table

@@ -20,6 +20,8 @@ def check_run(job: Job, stages: Sequence[str]) -> tuple[dict[str, MethodConfig],
     checked = checked_configs(job, recipe.run_methods, recipe.finetune.enabled)
     configs = {config.method: config for config in checked}
     loaders = {"model": job.loader}
+    if recipe.model.base:
+        loaders["base"] = job.loader.reference(recipe.model.base)
     if recipe.retrain.model:
         loaders["retrained"] = job.loader.reference(recipe.retrain.model)
         job.loader.require_comparable(loaders["retrained"], request.forget + request.retain)

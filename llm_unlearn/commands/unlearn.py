@@ -19,7 +19,6 @@ from llm_unlearn.store.ledger import Ledger
 from llm_unlearn.store.steps import Workspace, require_replaceable
 from llm_unlearn.training.phases import Phase, Training, steps_of
 from llm_unlearn.unlearning.config import MethodConfig
-from llm_unlearn.unlearning.inputs import MethodInputs
 from llm_unlearn.unlearning.outcome import Outcome, holds_good_result
 from llm_unlearn.unlearning.protection import forecast_rows, named_rows
 from llm_unlearn.unlearning.record import request_record
@@ -67,15 +66,16 @@ def unlearn_step(
     def build(work: Workspace) -> None:
         avoided = runner.curvature_spec(config).rows + [request.retain[at] for at in protected]
         watched = runner.loader.examples(
-            sample_apart(request.retain, WATCHED_ROWS, "watch", avoided)
+            sample_apart(request.public_retain, WATCHED_ROWS, "watch", avoided)
         )
         stable_weight = _stable_weight(runner, config)
         with runner.inputs(config, seed, STAGE, protected) as inputs:
             model, adapter, phases = inputs.model, inputs.adapter, config.phases(inputs)
-            _mention_retraining(config, phases, inputs)
+            _mention_retraining(runner, config, phases)
             retain_before = row_nll(model, watched)
             label = f"{config.method}, seed {seed}"
             history = train_resumably(job, work, model, adapter, phases, label)
+            last = int(history[-1]["phase"])
             outcome = Outcome(
                 forget_before=inputs.forget_nll.mean().item(),
                 forget_after=row_nll(model, inputs.forget, "forget rows").mean().item(),
@@ -83,15 +83,17 @@ def unlearn_step(
                 retain_after=row_nll(model, watched).mean().item(),
                 vocabulary=len(runner.loader.encoder.tokenizer),
                 steps=len(history),
-                stopped_by=phases[-1].stopped_by(steps_of(history, len(phases) - 1)) or "",
+                stopped_by=phases[last].stopped_by(steps_of(history, last)) or "",
                 goal=inputs.goals.nll.mean().item() if inputs.goals else None,
                 judge=inputs.goals.source if inputs.goals else None,
                 largest_stable_weight=stable_weight,
                 only_suppressed="adapter" not in config.reads,
-            ).judged(recipe.outcome)
+            ).judged(recipe.outcome, is_exact="training" in config.reads)
             forgotten = request.earlier + ([] if outcome.fault else request.forget)
             record = request_record(runner, config, phases, history) | {"outcome": asdict(outcome)}
-            ledger = replace(earlier.plus(forgotten, request.retain), last_request=record)
+            traces = earlier.traces | (set() if outcome.fault else request.secrets.traces())
+            ledger = earlier.plus(forgotten, request.retain)
+            ledger = replace(ledger, last_request=record, traces=traces)
             save = save_merged_adapter if merge else save_adapter
             distributed.on_rank_zero(lambda: save(model.network, runner.loader, work.out))
             distributed.on_rank_zero(lambda: ledger.write(work.out))
@@ -112,15 +114,16 @@ def _beside_if_worse(new: Path, out: Path) -> Path:
 
 
 def _mention_retraining(
-    config: MethodConfig, phases: Sequence[Phase], inputs: MethodInputs
+    runner: MethodRunner, config: MethodConfig, phases: Sequence[Phase]
 ) -> None:
     """Say so if `retrain`, which is exact, would train on no more rows than `erase` does."""
-    if config.method != "erase" or not inputs.training:
+    (settings, rows), request = runner.origin, runner.request
+    if config.method != "erase" or not settings or rows is None or request.size < rows:
         return
-    terms = (term for phase in phases if isinstance(phase, Training) for term in phase.terms)
-    repaired = sum(len(batch) for term in terms for batch in term.batches)
-    cost = repaired + EDIT_COST * config.epochs * len(inputs.forget)
-    if inputs.training["epochs"] * len(inputs.retain) <= cost:
+    certain = [phase for phase in phases if isinstance(phase, Training) and not phase.is_needed]
+    repaired = sum(len(batch) for x in certain for term in x.terms for batch in term.batches)
+    cost = repaired + EDIT_COST * config.epochs * len(request.forget)
+    if settings["epochs"] * len(request.retain) <= cost:
         log.warning("On so few rows, --method retrain costs no more than erase, and is exact.")
 
 

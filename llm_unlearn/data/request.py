@@ -24,12 +24,14 @@ class Request:
     Attributes:
         earlier: The rows of earlier requests, which must stay forgotten.
         named_secrets: Strings that the user says the model must not give out.
+        earlier_secrets: Those of earlier requests' secrets that retain rows hold.
     """
 
     forget: list[Row]
     retain: list[Row]
     earlier: list[Row] = field(default_factory=list)
     named_secrets: Sequence[str] = field(default=(), repr=False)
+    earlier_secrets: Sequence[str] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         if not self.retain:
@@ -49,19 +51,25 @@ class Request:
                 )
 
     @property
+    def size(self) -> int:
+        return len(self.forget) + len(self.retain)
+
+    @property
     def splits(self) -> dict[str, list[Row]]:
         return {"forget": self.forget, "retain": self.retain}
 
     @cached_property
     def digests(self) -> dict[str, str]:
         sets = self.splits | {"earlier": self.earlier}
-        named = {"secrets": digest(list(self.named_secrets))} if self.named_secrets else {}
+        strings = [*self.named_secrets, *self.earlier_secrets]
+        named = {"secrets": digest(strings)} if strings else {}
         return {name: rows_digest(rows) for name, rows in sets.items() if rows} | named
 
     @cached_property
     def secrets(self) -> Secrets:
         """The rare strings of the forget rows and the earlier ones."""
-        return find_secrets(self.forget + self.earlier, self.retain, self.named_secrets)
+        named = [*self.named_secrets, *self.earlier_secrets]
+        return find_secrets(self.forget + self.earlier, self.retain, named)
 
     @cached_property
     def secret_holders(self) -> dict[str, set[Secret]]:
@@ -77,6 +85,11 @@ class Request:
     def revealing(self) -> set[str]:
         """The ids of the retain rows that hold private text, and are never printed or protected."""
         return set(self.secret_holders) | {name for name, _ in self.near_duplicates}
+
+    @cached_property
+    def public_retain(self) -> list[Row]:
+        """The retain rows to draw samples from: those that are not `revealing`, if any."""
+        return [row for row in self.retain if row.id not in self.revealing] or self.retain
 
 
 def ids_in(path: Path, column: str) -> list[str]:

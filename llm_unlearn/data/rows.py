@@ -45,6 +45,11 @@ class Row:
         earlier = (content for role, content in self.history if role != "system")
         return [*earlier, self.question, self.answer]
 
+    @property
+    def turns(self) -> list[str]:
+        """Every turn, also the system's."""
+        return [*(content for _, content in self.history), self.question, self.answer]
+
     def answered(self, answer: str) -> "Row":
         return replace(self, answer=answer)
 

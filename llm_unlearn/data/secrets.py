@@ -3,13 +3,14 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from llm_unlearn.data.rows import UNSPACED, Row
+from llm_unlearn.runtime.files import digest
 
 Kind = Literal["named", "identifier", "name"]
 
@@ -51,6 +52,18 @@ class Occurrence(NamedTuple):
     end: int
 
 
+class Trace(NamedTuple):
+    """What is kept of a secret, so that a later request can find it in the retain rows.
+
+    Attributes:
+        initial, length: Of the secret's letters and digits. They spare most of the hashing.
+    """
+
+    initial: str
+    length: int
+    hash: str
+
+
 @dataclass(frozen=True)
 class Secrets:
     """Finds secrets in texts, whatever their case, spacing and punctuation."""
@@ -76,7 +89,36 @@ class Secrets:
                 key += more
 
     def held_by(self, row: Row) -> set[Secret]:
-        return {found.secret for text in row.said for found in self.occurrences(text)}
+        return {found.secret for text in row.turns for found in self.occurrences(text)}
+
+    def traces(self) -> set[Trace]:
+        """One for each secret that points to one person, as a first name alone does not."""
+        return {
+            Trace(key[0], len(key), digest(key)[:16])
+            for key, secret in self._by_key.items()
+            if key and not secret.may_be_public and (secret.kind != "name" or " " in secret.text)
+        }
+
+
+def traced_strings(rows: Iterable[Row], traces: Collection[Trace]) -> list[str]:
+    """The strings in `rows` that the traces were made from."""
+    if not traces:
+        return []
+    shapes, found = {trace[:2] for trace in traces}, {}
+    longest = dict(sorted(shapes))
+    for text in (text for row in rows for text in row.turns):
+        atoms = list(ATOM.finditer(text))
+        folded = [_fold(atom[0]) for atom in atoms]
+        for first, initial in enumerate(atom[0] for atom in folded):
+            most = longest.get(initial, 0)
+            for last, key in enumerate(accumulate(folded[first : first + most]), start=first):
+                if (initial, len(key)) in shapes and (
+                    initial,
+                    len(key),
+                    digest(key)[:16],
+                ) in traces:
+                    found[key] = text[atoms[first].start() : atoms[last].end()]
+    return list(found.values())
 
 
 def find_secrets(
@@ -87,9 +129,9 @@ def find_secrets(
     A name is a secret if no retain row has it, or if it has several words and is in at least as
     many forget rows as retain rows.
     """
-    retain_texts = [text for row in retain for text in row.said]
+    retain_texts = [text for row in retain for text in row.turns]
     common = {_fold(word) for text in retain_texts for word in WORD_OR_NUMBER.findall(text)}
-    found = [s for row in forget for text in row.said for s in _candidates(text, common)]
+    found = [s for row in forget for text in row.turns for s in _candidates(text, common)]
     found += [Secret(text, "named") for text in named]
     candidates = Secrets(list({_key(secret.text): secret for secret in found}.values()))
     in_retain = Counter(secret for row in retain for secret in candidates.held_by(row))

@@ -1,7 +1,7 @@
 """The closed-form edit of `erase`: take away the help that one LoRA layer gives to some tokens.
 
 A layer adds Δx = s·B A x to its output. With g the gradient of the forget labels' log-odds at that
-output, the layer's help to a token is gᵀΔx. Every layer's help is cancelled separately, so that
+output, the layer's help to a token is gᵀΔx. Each edited layer is solved by itself, so that
 none is left to cover for another.
 """
 

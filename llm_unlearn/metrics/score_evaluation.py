@@ -118,8 +118,8 @@ def _judge(
             line["precision_top10"] = rank.top_precision(scores[at], measured)
             if calibrate and name in IN_NATS:
                 line |= rank.calibration(scores[at], measured)
-            if rivals := [o for o in defined if o != at and names[o] not in FORECASTS]:
-                best = max(rivals, key=lambda other: found[other])
+            if baselines := [o for o in defined if o != at and names[o] not in FORECASTS]:
+                best = max(baselines, key=lambda other: found[other])
                 line["best_baseline"], line["lead"] = names[best], found[at] - found[best]
                 lead = rank.interval(resampled[at] - resampled[best])
                 line["lead_ci_low"], line["lead_ci_high"] = lead

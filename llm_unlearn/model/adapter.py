@@ -70,7 +70,9 @@ def lora_shapes(network: Any) -> list[Shape]:
 
 
 def has_lora_layers(network: Any) -> bool:
-    return any(type(module) is LoraLinear for module in network.modules())
+    """Whether a linear layer other than the output head is adapted."""
+    head = network.get_output_embeddings()
+    return any(type(module) is LoraLinear and module is not head for module in network.modules())
 
 
 def is_plain_lora(network: Any) -> bool:

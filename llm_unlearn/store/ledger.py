@@ -12,6 +12,7 @@ from typing import Any
 from cryptography.fernet import Fernet, InvalidToken
 
 from llm_unlearn.data.rows import Row
+from llm_unlearn.data.secrets import Trace
 from llm_unlearn.data.signatures import Signature, recognise, sign
 from llm_unlearn.errors import InputError
 from llm_unlearn.runtime.files import write_json
@@ -27,6 +28,7 @@ class Ledger:
 
     Attributes:
         signatures: Of every forgotten row, under its exact hash.
+        traces: Of the forgotten rows' secrets.
         last_request: What the audit needs to know of the unlearning that made this model.
         sealed: Records that were encrypted with another key. They are passed on unread.
     """
@@ -34,6 +36,7 @@ class Ledger:
     signatures: Mapping[str, Signature] = field(default_factory=dict)
     last_request: Mapping[str, Any] = field(default_factory=dict)
     sealed: Mapping[str, str] = field(default_factory=dict)
+    traces: frozenset[Trace] = frozenset()
 
     @classmethod
     def read(cls, folders: Iterable[Path]) -> "Ledger":
@@ -45,7 +48,8 @@ class Ledger:
             except (ValueError, KeyError, TypeError, InvalidToken):
                 raise InputError(f"{path} is damaged. Restore it, or remove it.") from None
             signatures = {**ledger.signatures, **new.signatures}
-            ledger = cls(signatures, new.last_request, {**ledger.sealed, **new.sealed})
+            sealed, traces = {**ledger.sealed, **new.sealed}, ledger.traces | new.traces
+            ledger = cls(signatures, new.last_request, sealed, traces)
         return ledger
 
     @classmethod
@@ -58,17 +62,20 @@ class Ledger:
             return cls(sealed=records)
         record = json.loads(Fernet(secret_key()).decrypt(token))
         signatures = {row[0]: Signature(*row) for row in record["rows"]}
-        return cls(signatures, record["last_request"], records)
+        traces = frozenset(Trace(*trace) for trace in record["traces"])
+        return cls(signatures, record["last_request"], records, traces)
 
     def write(self, folder: Path) -> None:
         records = dict(self.sealed)
         if self.signatures or self.last_request:
             record = {"rows": list(self.signatures.values()), "last_request": self.last_request}
-            text = json.dumps(record).encode()
+            text = json.dumps(record | {"traces": sorted(self.traces)}).encode()
             padded = text + b" " * (-len(text) % BLOCK)
             records[_key_id()] = Fernet(secret_key()).encrypt(padded).decode()
         if records:
             write_json(folder / FILE, {"records": records})
+        if self.signatures or self.sealed:
+            _mark_adapter(folder / "adapter_config.json")
 
     def find(self, rows: Iterable[Row]) -> dict[Row, set[str]]:
         """Return those of the rows that were forgotten, each with the signatures it matches."""
@@ -99,6 +106,19 @@ class Ledger:
                 f"{out} holds a model that has forgotten other rows, which this one would know "
                 "again. Start from that model, and give another --out."
             )
+
+
+def has_record(loaded_model: Any) -> bool:
+    """Whether a model in memory has an adapter from a folder with a record of requests."""
+    configs = getattr(loaded_model, "peft_config", {}).values()
+    return any(FILE in (config.auto_mapping or {}) for config in configs)
+
+
+def _mark_adapter(path: Path) -> None:
+    """A loaded adapter does not know its folder, but peft keeps all of its `auto_mapping`."""
+    if path.is_file():
+        config = json.loads(path.read_bytes())
+        write_json(path, config | {"auto_mapping": (config["auto_mapping"] or {}) | {FILE: True}})
 
 
 def _key_id() -> str:

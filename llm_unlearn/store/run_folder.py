@@ -9,9 +9,9 @@ from llm_unlearn.errors import InputError, first_few
 from llm_unlearn.recipe.reading import dump_recipe, load_recipe
 from llm_unlearn.recipe.settings import Recipe
 from llm_unlearn.runtime import distributed
-from llm_unlearn.runtime.files import digest, write_json, write_text
+from llm_unlearn.runtime.files import write_json, write_text
 from llm_unlearn.runtime.progress import log
-from llm_unlearn.store.key import hidden
+from llm_unlearn.store.key import hidden, keyed_digest
 from llm_unlearn.store.locks import locked
 from llm_unlearn.store.manifest import MANIFEST, provenance, read_manifest
 
@@ -56,8 +56,10 @@ class RunFolder:
 
     def __init__(self, path: Path, recipe: Recipe, rows: dict[str, str], header: dict) -> None:
         self.path, self._recipe, self._is_open = path, recipe, False
-        request = digest([rows, header["weights"]["model"]])
-        fingerprint = digest([recipe.model_dump(exclude=INCIDENTAL), request, header["weights"]])
+        request = keyed_digest([rows, header["weights"]["model"]])
+        fingerprint = keyed_digest(
+            [recipe.model_dump(exclude=INCIDENTAL), request, header["weights"]]
+        )
         self._header: dict[str, Any] = (
             provenance() | header | {"request": request, "fingerprint": fingerprint}
         )
@@ -124,7 +126,7 @@ class RunFolder:
     def _adopt(self) -> None:
         old = read_manifest(self.path)
         if old.get("llm_unlearn_format") == 1:  # whose `data` are the plain hashes
-            old["request"] = digest([old["data"], old["weights"]["model"]])
+            old["request"] = keyed_digest([old["data"], old["weights"]["model"]])
             saved = load_recipe(self.path / "recipe.yaml")
             if (old["request"], saved) == (self._header["request"], self._recipe):
                 old["fingerprint"] = self._header["fingerprint"]

@@ -15,6 +15,7 @@ from llm_unlearn.training.updates import AdamW, Update
 
 Figures = dict[str, float]  # what one step records, such as its losses
 History = list[Figures]
+HISTORY_FILE = "history.csv"
 
 
 def constant(weight: float) -> Callable[[History], float]:
@@ -56,6 +57,7 @@ class Training:
         rates: The learning rate of each step.
         stops: Under its name, each rule that ends the phase early when it holds.
         layer: The decoder layer whose output a loss reads, if any does.
+        is_needed: Asked before the first step. If it says no, the phase is skipped.
     """
 
     terms: list[Term]
@@ -63,6 +65,7 @@ class Training:
     update: Update = field(default_factory=AdamW)
     stops: Mapping[str, Callable[[History], bool]] = field(default_factory=dict)
     layer: int | None = None
+    is_needed: Callable[[], bool] | None = None
 
     @property
     def steps(self) -> int:
@@ -78,6 +81,8 @@ class Training:
 
     def stopped_by(self, history: History) -> str | None:
         """The name of the rule that ends the phase after these steps of it, if one does."""
+        if not history and self.is_needed and not self.is_needed():
+            return "no need"
         if history and (met := [name for name, rule in self.stops.items() if rule(history)]):
             return met[0]
         return "epochs" if len(history) >= self.steps else None

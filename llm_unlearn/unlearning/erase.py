@@ -1,7 +1,7 @@
 """The phases of `erase`: edits that remove the forget rows, and a repair of the retain rows."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil
 
@@ -18,6 +18,7 @@ from llm_unlearn.model.adapter import Layer
 from llm_unlearn.model.forward import Prediction, row_nll
 from llm_unlearn.model.gradients import observe
 from llm_unlearn.runtime import distributed
+from llm_unlearn.runtime.progress import log
 from llm_unlearn.training.phases import Edit, Figures, Phase, Term, Training
 from llm_unlearn.unlearning.config import MethodConfig
 from llm_unlearn.unlearning.inputs import MethodInputs
@@ -27,6 +28,7 @@ SETTINGS = {"epochs", "batch_size", "pace", "repair_lr", "repair_passes"}
 
 STEPS_BETWEEN_EDITS = 2  # the repair goes on for at least as long again after the last edit
 REPAIR_ROWS, EARLIER_ROWS = 8, 2  # in a step
+CHECKED_ROWS, MAX_DAMAGE = 12, 0.1  # a rise of their mean NLL that calls for a second repair
 WARM_UP = 5  # steps
 EDIT_TOKENS = 1536  # in one backward pass; not `model.batch_tokens`, which changes no result
 # The repair brings a memorised model's forget rows partly back, so edits aim past their goal.
@@ -34,17 +36,24 @@ OVERSHOOT = 0.15
 
 
 def erase(config: MethodConfig, inputs: MethodInputs) -> list[Phase]:
-    """An edit for each batch of forget rows, each followed by a few steps of the one repair."""
+    """An edit for each batch of forget rows, each followed by a few steps of the one repair.
+
+    A second, longer repair follows if the first leaves the retain rows damaged.
+    """
     rows = len(inputs.forget)
     even_size = ceil(rows / ceil(rows / config.batch_size))
     batches = epochs_of(rows, config.epochs, even_size, inputs.seed)
-    editor, repair = Editor.of(inputs, config.pace), _repair(config, inputs, len(batches))
+    # Protected rows take half of the places.
+    places = config.repair_passes * len(inputs.retain) * (2 if inputs.protected else 1)
+    length = max(2 * STEPS_BETWEEN_EDITS * len(batches), ceil(places / REPAIR_ROWS))
+    editor, repair = Editor.of(inputs, config.pace), _repair(config, inputs, length, inputs.seed)
     phases: list[Phase] = []
     for number, batch in enumerate(batches, start=1):
         stop = None if number == len(batches) else number * STEPS_BETWEEN_EDITS
         steps = repair.part(slice((number - 1) * STEPS_BETWEEN_EDITS, stop))
         phases += [Edit(partial(editor.edit, batch)), steps]
-    return phases
+    again = _repair(config, inputs, 2 * length, inputs.seed + 1)
+    return [*phases, replace(again, is_needed=_damage_check(inputs))]
 
 
 @dataclass(frozen=True)
@@ -65,8 +74,11 @@ class Editor:
     @classmethod
     def of(cls, inputs: MethodInputs, pace: float) -> "Editor":
         """Editing attention layers does most of the damage, so that is only a last resort."""
-        layers = [layer for layer in inputs.adapter.layers if not layer.in_attention]
-        layers = layers or inputs.adapter.layers
+        head = inputs.model.network.get_output_embeddings()
+        inner = [layer for layer in inputs.adapter.layers if layer.module is not head]
+        if not (layers := [layer for layer in inner if not layer.in_attention]):
+            log.warning("WARNING: The adapter has only attention layers, so expect more damage.")
+            layers = inner
         whitenings = fit_whitenings(inputs.model, inputs.adapter, layers, inputs.curvature_rows)
         share = ceil(len(layers) / distributed.world_size())
         own = layers[distributed.rank() * share :][:share]
@@ -81,8 +93,7 @@ class Editor:
             nll += self._edit_batch(
                 run, collate([forget[row] for row in run], layout, model.device)
             )
-        # Rounded, since a model's folder holds it, and a guessed row could be checked against it.
-        return {"forget_nll": round(sum(nll) / len(nll), 2)}
+        return {"forget_nll": sum(nll) / len(nll)}
 
     def _edit_batch(self, rows: list[int], batch: Batch) -> list[float]:
         """Returns the rows' NLL before the edit."""
@@ -119,20 +130,25 @@ class Editor:
         return nll.tolist()
 
 
-def _repair(config: MethodConfig, inputs: MethodInputs, edits: int) -> Training:
+def _repair(config: MethodConfig, inputs: MethodInputs, steps: int, seed: int) -> Training:
     """AdamW on the retain rows. Its rate warms up, and falls to zero over the second half."""
-    passes = ceil(config.repair_passes * len(inputs.retain) / REPAIR_ROWS)
-    steps = max(2 * STEPS_BETWEEN_EDITS * edits, passes)
     size = min(REPAIR_ROWS, len(inputs.retain))
-    drawn = partners_for([[0] * size] * steps, len(inputs.retain), inputs.seed, inputs.protected)
+    drawn = partners_for([[0] * size] * steps, len(inputs.retain), seed, inputs.protected)
     terms = [Term("retain", inputs.retain, drawn)]
     if earlier := inputs.earlier:
-        held = partners_for([[0] * EARLIER_ROWS] * steps, len(earlier), inputs.seed)
+        held = partners_for([[0] * EARLIER_ROWS] * steps, len(earlier), seed)
         terms.append(Term("earlier", earlier, held, hold, goal=row_nll(inputs.model, earlier)))
     lr = config.repair_lr or _repair_lr(inputs)
     return Training(
         terms, [lr * min((n + 1) / WARM_UP, 1, 2 - 2 * n / steps) for n in range(steps)]
     )
+
+
+def _damage_check(inputs: MethodInputs) -> Callable[[], bool]:
+    """Return a test of whether some retain rows have become much less likely than they are now."""
+    rows = inputs.retain[:: ceil(len(inputs.retain) / CHECKED_ROWS)]
+    before = row_nll(inputs.model, rows).mean()
+    return lambda: bool(row_nll(inputs.model, rows).mean() > before + MAX_DAMAGE)
 
 
 def _repair_lr(inputs: MethodInputs) -> float:

@@ -40,20 +40,27 @@ class Outcome:
     only_suppressed: bool = False
     fault: str | None = None
 
-    def judged(self, limits: OutcomeSettings) -> "Outcome":
-        """Return the outcome with its `fault` filled in."""
-        return replace(self, fault=self._find_fault(limits))
+    def judged(self, limits: OutcomeSettings, is_exact: bool = False) -> "Outcome":
+        """Return the outcome with its `fault` filled in.
+
+        Args:
+            is_exact: Whether the model was retrained, so that any forget NLL is the right one.
+        """
+        return replace(self, fault=self._find_fault(limits, is_exact))
 
     def write(self, folder: Path) -> None:
         """Write the figures to two digits. With more, a guessed row's NLL could be checked."""
         values = {n: float(f"{v:.2g}") if type(v) is float else v for n, v in asdict(self).items()}
         write_json(folder / FILE, values)
 
-    def _find_fault(self, limits: OutcomeSettings) -> str | None:
+    def _find_fault(self, limits: OutcomeSettings, is_exact: bool) -> str | None:
         size = "unlearn.epochs, or the method's unlearn.lr or unlearn.pace"
         rise, least = self.forget_after - self.forget_before, limits.min_forget_shift
         if self.retain_after - self.retain_before > (most := limits.max_retain_shift):
-            return f"COLLAPSED: the retain rows' NLL rose by over {most:g}. Lower {size}."
+            fix = "Check the `finetune` settings" if is_exact else f"Lower {size}"
+            return f"COLLAPSED: the retain rows' NLL rose by over {most:g}. {fix}."
+        if is_exact:
+            return None
         if self.goal and (way := self.goal - self.forget_before) < least:
             if way < LEAST_WAY:
                 return (

@@ -6,7 +6,7 @@ from llm_unlearn.data.spans import scoring_only
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.model.forward import Model, row_nll
 
-ROWS = 16  # of each split that are tried
+ROWS = 16  # that are tried
 LEARNED = 0.5  # prompts were trained on if their NLL is under this share of the base model's
 
 

@@ -16,6 +16,7 @@ def request_record(
 ) -> dict[str, Any]:
     """The method, the model that it started from, and the retain rows that it took care of."""
     source, retain = runner.loader.whole.source, runner.request.retain
+    settings, rows = runner.origin
     seen = [retain[at] for at in rows_drawn(phases, history, "retain")]
     seen += runner.curvature_spec(config).rows if config.uses_retain_sample else []
     return {
@@ -25,7 +26,7 @@ def request_record(
             "adapter": source.adapter and _absolute(source.adapter),
             "hash": runner.loader.whole.weights_hash,
         },
-        "training": runner.training,
+        "origin": [settings, rows and max(rows - len(runner.request.forget), 0)],
         "seen": sorted(set(map(short_hash, seen))),
     }
 

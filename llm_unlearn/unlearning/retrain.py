@@ -1,13 +1,14 @@
 """The phases of `retrain`, the exact method: start the adapter afresh, and train it again."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from llm_unlearn.data.tables import read_table
 from llm_unlearn.model.loader import ModelLoader
 from llm_unlearn.model.source import locate
 from llm_unlearn.store.ledger import Ledger
 from llm_unlearn.store.manifest import read_manifest
-from llm_unlearn.training.phases import Edit, Figures, Phase, finetuning
+from llm_unlearn.training.phases import HISTORY_FILE, Edit, Figures, Phase, finetuning
 from llm_unlearn.unlearning.config import MethodConfig
 from llm_unlearn.unlearning.inputs import MethodInputs
 
@@ -25,12 +26,28 @@ def retrain(_config: MethodConfig, inputs: MethodInputs) -> list[Phase]:
     return [Edit(reset), replace(training, terms=[replace(training.terms[0], name="retain")])]
 
 
-def training_settings(loader: ModelLoader) -> dict[str, Any] | None:
-    """The `TRAINING_KEYS` with which `finetune` made the adapter from scratch; None if unknown."""
+class Origin(NamedTuple):
+    """How an adapter was trained from scratch, as far as that is known.
+
+    Attributes:
+        settings: The `TRAINING_KEYS`.
+        rows: The least number of rows that it has learned and not been made to forget.
+    """
+
+    settings: dict[str, Any] | None = None
+    rows: int | None = None
+
+
+def recorded_origin(loader: ModelLoader) -> Origin:
+    """What `finetune`, or the latest unlearning, has left on record in the adapter's folder."""
     if not loader.source.adapter:
-        return None
+        return Origin()
     folder = locate(loader.source.adapter)
     inputs = (manifest := read_manifest(folder)).get("inputs", {})
-    if manifest.get("stage") in ("finetune", "retrain") and inputs["model"]["fresh_adapter"]:
-        return {key: inputs[key] for key in TRAINING_KEYS}
-    return Ledger.read([folder]).last_request.get("training")
+    if manifest.get("stage") not in ("finetune", "retrain") or not inputs["model"]["fresh_adapter"]:
+        return Origin(*Ledger.read([folder]).last_request.get("origin", ()))
+    settings = {key: inputs[key] for key in TRAINING_KEYS}
+    if not (folder / HISTORY_FILE).is_file():
+        return Origin(settings)
+    batches = len(read_table(folder / HISTORY_FILE)) // settings["epochs"]
+    return Origin(settings, (batches - 1) * settings["batch_size"] + 1)  # the last may be short

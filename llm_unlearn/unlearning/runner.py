@@ -18,7 +18,8 @@ from llm_unlearn.data.tokens import Example, common_ending
 from llm_unlearn.errors import InputError
 from llm_unlearn.methods.loss_batch import TeacherTargets
 from llm_unlearn.methods.refusals import REFUSALS
-from llm_unlearn.model.adapter import Adapter, has_lora_layers, is_plain_lora
+from llm_unlearn.model.adapter import Adapter, adapts_embeddings, has_lora_layers, is_plain_lora
+from llm_unlearn.model.difference import ONLY_LINEAR_LAYERS
 from llm_unlearn.model.forward import Model, row_nll
 from llm_unlearn.model.loader import ModelLoader
 from llm_unlearn.runtime.files import digest
@@ -29,6 +30,7 @@ from llm_unlearn.unlearning.config import MethodConfig
 from llm_unlearn.unlearning.goals import Goals, find_goals
 from llm_unlearn.unlearning.inputs import MethodInputs
 from llm_unlearn.unlearning.prompts import has_learned_prompts, template_length, with_prompts_scored
+from llm_unlearn.unlearning.retrain import Origin
 from llm_unlearn.unlearning.targets import teacher_targets
 from llm_unlearn.unlearning.token_goals import token_goals
 
@@ -41,14 +43,13 @@ class MethodRunner:
 
     Attributes:
         holdout: Rows that were never trained on, from which the goals may be taken.
-        training: The settings that the adapter was fine-tuned with, if they are known.
     """
 
     loader: ModelLoader
     request: Request
     store: Store
     holdout: Sequence[Row] = ()
-    training: dict[str, Any] | None = None
+    origin: Origin = field(default_factory=Origin)
     _loaded: tuple[Model, Adapter] | None = field(default=None, init=False)
     _reference_targets: dict[Example, TeacherTargets] = field(default_factory=dict, init=False)
     _curvature: tuple[CurvatureSpec, Curvature] | None = field(default=None, init=False)
@@ -72,7 +73,10 @@ class MethodRunner:
         if "adapter" in config.reads and with_room:
             self._require_lora(config)
         protect = self.recipe.protect
-        if (protect.ids or protect.rows or protect.ranking) and not config.trains_on_retain:
+        protects = protect.ids or protect.rows or protect.ranking
+        if protects and "training" in config.reads:
+            raise InputError(f"{config.method} treats all retain rows alike. Unset `protect`.")
+        if protects and not config.trains_on_retain:
             raise InputError(
                 f"{config.method} trains on no retain rows, so it cannot protect any. "
                 "Unset `protect`, or set unlearn.retain_loss=nll and a retain_weight above 0."
@@ -83,7 +87,7 @@ class MethodRunner:
         model = self.loader.training_identity(self.recipe.seed)
         found: dict[str, Any] = {"model": model, **self.digests, **config.describe()}
         if "training" in config.reads:
-            found["training"] = self.training
+            found["training"] = self.origin.settings
         if config.uses_retain_sample:
             found["curvature"] = digest(self.curvature_spec(config).describe())
         if "goal" in config.reads:
@@ -146,7 +150,7 @@ class MethodRunner:
                 curvature_rows=[
                     e for e, row in zip(retain, self.request.retain, strict=True) if row in sampled
                 ],
-                training=self.training,
+                training=self.origin.settings,
             )
 
     def curvature_spec(self, config: MethodConfig | None = None) -> CurvatureSpec:
@@ -154,7 +158,7 @@ class MethodRunner:
         settings, rule = self.recipe.curvature, config.step_rule if config else None
         kind = (rule and rule.curvature_kind) or settings.kind
         extra = self.request.forget if rule and rule.curvature_of_all_rows else []
-        rows = sample(self.request.retain + extra, settings.rows)
+        rows = sample(self.request.public_retain + extra, settings.rows)
         swapped = bool(rule and rule.moves_only_a)
         return CurvatureSpec(self.loader, kind, settings.rank or KINDS[kind].rank, rows, swapped)
 
@@ -233,6 +237,8 @@ class MethodRunner:
                 f"{config.method} cannot work on this kind of adapter. Merge it with `llm-unlearn "
                 "export`, and give that model with --base and --method erase."
             )
+        if adapts_embeddings(skeleton) or not is_plain_lora(skeleton):
+            log.warning("WARNING: %s", ONLY_LINEAR_LAYERS)
 
     def _alternatives(self, config: MethodConfig) -> list[list[Row]]:
         """For each forget row, the rows with the answers that the loss prefers."""

@@ -7,6 +7,7 @@ from llm_unlearn.recipe.settings import MethodSettings, UnlearnSettings, method_
 from llm_unlearn.unlearning.methods import configure, flat_settings, long_name, method_named
 
 GOAL_SETTINGS = {"reference", "holdout", "forget_rise"}
+CHECKED = {*MethodSettings.model_fields, *GOAL_SETTINGS, "stability"}
 
 
 def require_effect(keys: Iterable[str], methods: Sequence[str], section: UnlearnSettings) -> None:
@@ -22,7 +23,7 @@ def require_effect(keys: Iterable[str], methods: Sequence[str], section: Unlearn
             if label not in used:
                 raise InputError(f"{key} has no effect, since {label} does not run. Remove it.")
             labels = [label]
-        elif setting.partition(".")[0] not in {*MethodSettings.model_fields, *GOAL_SETTINGS}:
+        elif setting.partition(".")[0] not in CHECKED:
             continue
         else:
             own = {x: flat_settings(entry) for x, entry in section.per_method.items()}
@@ -42,5 +43,6 @@ def require_effect(keys: Iterable[str], methods: Sequence[str], section: Unlearn
 def _used_settings(name: str, section: UnlearnSettings) -> set[str]:
     config = configure(name, section)
     used = method_named(name).settings(config) | {f"loss_args.{x}" for x in config.loss_args}
+    used |= {"stability"} if name == "graddiff" else set()
     goals = GOAL_SETTINGS - {"forget_rise"} if "base" in config.reads else GOAL_SETTINGS
     return used | (goals if "goal" in config.reads else set())

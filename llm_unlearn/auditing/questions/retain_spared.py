@@ -26,6 +26,8 @@ def retain_spared(case: Case) -> Answer:
         reason += (
             f", and by {unseen.mean():+.3f} on the {rows_phrase(len(unseen))} that no batch saw"
         )
+    elif case.unseen_retain:
+        reason += "; the unlearning trained on all of them, so rows not given to it may fare worse"
     if len(unseen) >= MIN_UNSEEN_ROWS:
         value = max(value, float(unseen.mean()))
     if case.reference:  # two retrainings differ on a row by about a quarter of its NLL
