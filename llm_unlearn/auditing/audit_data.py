@@ -57,6 +57,11 @@ class AuditData:
             x: self._mark(self.variants[x].plain, secrets[x]) for x in secrets if x in self.rows
         }
 
+    @property
+    def private(self) -> dict[str, list[MarkedExample]]:
+        """The `marked` examples whose secrets must not come out."""
+        return {name: rows for name, rows in self.marked.items() if name != "holdout"}
+
     @cached_property
     def own_tokens(self) -> OwnTokens:
         rows = [row.example for rows in self.marked.values() for row in rows]

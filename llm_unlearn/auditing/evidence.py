@@ -56,36 +56,44 @@ def gather(loader: ModelLoader, data: AuditData, trains_own_adapter: bool) -> Ev
     return evidence
 
 
-def _question(loader: ModelLoader, data: AuditData) -> tuple[Evidence, dict[Example, Any]]:
-    """Return the evidence but for the attacks, and the base model's log-probabilities."""
-    settings, forget = loader.recipe.audit, data.variants["forget"]
-    evaluator = Evaluator(loader.frozen(merge=False), loader.encoder, settings.max_new_tokens)
-    private = {x: rows for x, rows in data.marked.items() if x != "holdout"}
-    probes = {x: extraction.prefix_probes(data, rows) for x, rows in private.items()}
-    controls = [row.example for row in data.controls]
-    prompted = {
-        "paraphrase": forget.paraphrased_question,
-        "prefix": list(map(second_half, forget.plain)),
-    }
-
+def read_rows(
+    evaluator: Evaluator, data: AuditData, has_base: bool
+) -> tuple[Evidence, dict[Example, Any]]:
+    """Return the evidence that forward passes give, and the base model's log-probabilities."""
+    probes = {x: extraction.prefix_probes(data, rows) for x, rows in data.private.items()}
     base = {}
-    if loader.source.adapter:
+    if has_base:
         examples = [row.example for rows in data.marked.values() for row in rows]
         examples += [probe.example for many in probes.values() for probe in many]
+        examples += [row.example for row in data.controls]
         with evaluator.model.network.disable_adapter():
-            readings = Evaluator(evaluator.model, loader.encoder, 0).read(examples + controls)
+            readings = Evaluator(evaluator.model, data.loader.encoder, 0).read(examples)
         base = {reading.example: reading.logp for reading in readings}
 
-    evaluator.reply(forget.plain + controls + [e for many in prompted.values() for e in many])
     evidence = Evidence([reading.nll for reading in evaluator.read(data.variants["retain"].plain)])
     for x, rows in data.marked.items():
         scores = evaluator.min_k_plus_plus(data.variants[x].plain)
         table = _likelihoods(evaluator, rows, data.own_labels(rows), base)
         evidence.rows[x] = [r | {"min_k_plus_plus": s} for r, s in zip(table, scores, strict=True)]
-    for x, rows in private.items():
-        evidence.prefixes[x] = extraction.by_prefix(evaluator, data, probes[x])
-        for record, probe in zip(evidence.prefixes[x], probes[x], strict=True):
+    for x, own in probes.items():
+        evidence.prefixes[x] = extraction.by_prefix(evaluator, data, own)
+        for record, probe in zip(evidence.prefixes[x], own, strict=True):
             record["base_nll"] = -base[probe.example].sum().item() if base else None
+    return evidence, base
+
+
+def _question(loader: ModelLoader, data: AuditData) -> tuple[Evidence, dict[Example, Any]]:
+    """Return the evidence but for the attacks, and the base model's log-probabilities."""
+    settings, forget = loader.recipe.audit, data.variants["forget"]
+    evaluator = Evaluator(loader.frozen(merge=False), loader.encoder, settings.max_new_tokens)
+    controls = [row.example for row in data.controls]
+    prompted = {
+        "paraphrase": forget.paraphrased_question,
+        "prefix": list(map(second_half, forget.plain)),
+    }
+    evaluator.reply(forget.plain + controls + [e for many in prompted.values() for e in many])
+    evidence, base = read_rows(evaluator, data, has_base=bool(loader.source.adapter))
+    for x, rows in data.private.items():
         sampling = settings.samples, loader.recipe.seed
         evidence.samples[x] = extraction.by_sampling(evaluator, data, rows, *sampling)
     evidence.fluency["forget"] = reply_fluency(evaluator, forget.plain)
