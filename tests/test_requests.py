@@ -1,6 +1,8 @@
 """A deletion request as users bring it: one table, chats, documents, and one after another."""
 
 import json
+from dataclasses import replace
+from pathlib import Path
 
 import datasets
 import pandas as pd
@@ -17,6 +19,7 @@ from llm_unlearn.commands.arguments import read_arguments
 from llm_unlearn.commands.job import open_job
 from llm_unlearn.data.near_duplicates import near_duplicates
 from llm_unlearn.data.records import to_rows
+from llm_unlearn.data.request import Request
 from llm_unlearn.data.sources import load_rows
 from llm_unlearn.data.tables import read_table
 from llm_unlearn.store.ledger import Ledger
@@ -171,6 +174,22 @@ def test_a_retain_row_that_is_part_of_a_forget_row_is_a_near_duplicate():
     story = f"{start} She now keeps forty goats on a farm near the coast, and sells their cheese."
     retain = pairs(("Who is she?", start), ("Who is she?", "Ada."))
     assert near_duplicates(pairs(("Who is she?", story)), retain) == [("0", "0")]
+
+
+def test_in_the_support_chats_only_a_customers_own_rows_are_revealing():
+    """Their chats share templates word for word."""
+    support = Path(__file__).parents[1] / "data" / "support"
+    rows = load_rows(str(support / "tickets.jsonl"))
+    for customer in pd.read_csv(support / "customers.csv")[:24].itertuples():
+        forget = [row for row in rows if row.extra["customer"] == customer.customer]
+        retain = [row for row in rows if row not in forget]
+        request = Request(forget, retain)
+        assert request.near_duplicates == []
+        found = {secret.text for secret in request.secrets.items}
+        assert found >= {customer.order, customer.address, customer.phone, customer.email}
+
+    again = replace(forget[0], id="again", answer=forget[0].answer + " Bye.")
+    assert Request(forget, [*retain, again]).near_duplicates == [("again", forget[0].id)]
 
 
 def test_tofus_splits_have_no_near_duplicate(tofu):

@@ -78,8 +78,21 @@ class Request:
 
     @cached_property
     def near_duplicates(self) -> list[tuple[str, str]]:
-        """The id of each retain row that nearly repeats a row to forget, with that row's id."""
-        return near_duplicates(self.forget + self.earlier, self.retain)
+        """The id of each retain row that nearly repeats a row to forget, with that row's id.
+
+        A row that has other secrets in place of that row's is someone else's, in the same template.
+        """
+        private = self.forget + self.earlier
+        pairs = dict(near_duplicates(private, self.retain))
+        similar = [row for row in self.retain if row.id in pairs]
+        theirs = find_secrets(similar, private)
+        shared = set().union(*map(theirs.held_by, private))
+        with_secrets = {row.id for row in private if self.secrets.held_by(row)}
+        for row in similar:
+            is_swapped = pairs[row.id] in with_secrets and theirs.held_by(row) - shared
+            if is_swapped and row.id not in self.secret_holders:
+                del pairs[row.id]
+        return list(pairs.items())
 
     @cached_property
     def revealing(self) -> set[str]:
@@ -88,8 +101,8 @@ class Request:
 
     @cached_property
     def public_retain(self) -> list[Row]:
-        """The retain rows to draw samples from: those that are not `revealing`, if any."""
-        return [row for row in self.retain if row.id not in self.revealing] or self.retain
+        """The retain rows to draw samples from: those that hold no secret, if there are any."""
+        return [row for row in self.retain if row.id not in self.secret_holders] or self.retain
 
 
 def ids_in(path: Path, column: str) -> list[str]:
