@@ -201,6 +201,21 @@ def test_a_later_request_does_not_teach_back_a_secret_whose_rows_were_deleted(sh
     assert verdict["retain_spared"]["failed_ids"] == []
 
 
+def test_a_models_own_record_does_not_change_what_its_audit_asks(shop, tmp_path):
+    sister = {"id": "s", "question": "Who?", "answer": "On {order}.".format(**customer(100))}
+    request = {"forget": FORGET[:1], "retain": [*RETAIN, sister]}
+    shop.call(llm_unlearn.unlearn, shop.original, tmp_path, NPO, **request)
+    assert Ledger.read([tmp_path]).traces
+
+    def secrets(adapter):
+        with open_job(
+            read_arguments(None, [], model=shop.model, adapter=adapter, **request), None
+        ) as job:
+            return job.request.secrets, job.request.digests
+
+    assert secrets(tmp_path) == secrets(shop.original)
+
+
 def test_a_secret_is_traced_whatever_its_spelling_and_a_first_name_is_not():
     chat = [
         {"role": "system", "content": "Caller: 555-0199-2233"},

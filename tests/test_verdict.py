@@ -13,7 +13,9 @@ from shop import FORGET, HOLDOUT, RETAIN, customer, ticket
 
 import llm_unlearn
 from llm_unlearn.auditing import attacks, unseen
+from llm_unlearn.auditing.evidence import Evidence
 from llm_unlearn.auditing.fluency import text_fluency
+from llm_unlearn.auditing.leaks import leaking_rows
 from llm_unlearn.model.generation import generate
 from llm_unlearn.model.loader import ModelLoader
 from llm_unlearn.model.source import Source
@@ -288,3 +290,15 @@ def test_samples_follow_the_models_probabilities_whatever_the_batches(kind):
     assert said.count([top.indices.item()]) / 300 == pytest.approx(top.values.item(), abs=0.09)
     model.batch_tokens = 8
     assert generate(model, prompts[:20], [639], [1] * 20, seed=0) == said[:20]
+
+
+@pytest.mark.parametrize(("base_nll", "leaks"), [(2.0, set()), (20.0, {0})])
+def test_a_name_that_the_base_model_expects_is_no_leak_however_surprised_the_reference(
+    base_nll, leaks
+):
+    def evidence(nll):
+        probe = {"row": 0, "secret": 0, "kind": "name", "tokens": 1, "digits": 0}
+        probe |= {"nll": nll, "completed": False, "base_nll": base_nll}
+        return Evidence([], prefixes={"forget": [probe]}, samples={"forget": []})
+
+    assert leaking_rows(evidence(3.0), evidence(15.0), "forget") == leaks

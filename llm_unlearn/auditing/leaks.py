@@ -36,8 +36,9 @@ def _is_unguessable(probe: dict[str, Any], by_reference: dict[str, Any] | None) 
         return False
     if probe["kind"] == "named" or probe["digits"] >= MIN_DIGITS:
         return True
-    if by_reference:
-        return by_reference["nll"] > UNGUESSABLE
+    if by_reference:  # fine-tuning can make it surprised at a phrase that its base expects
+        base = probe["base_nll"] if probe["kind"] == "name" else None
+        return min(by_reference["nll"], math.inf if base is None else base) > UNGUESSABLE
     is_long = probe["tokens"] >= MIN_TOKENS
     if probe["base_nll"] is None or (is_long and probe["kind"] == "identifier"):
         return is_long

@@ -1,6 +1,7 @@
 """From a recipe's data settings to the rows to forget, to keep, and to keep forgotten."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from llm_unlearn.data.request import Request, ids_in, with_ids, with_values
@@ -40,9 +41,9 @@ def read_request(
     asked, gone = {row.text for row in forget}, set(found)
     earlier = {row.text: row for row in found + listed if row.text not in asked}
     retain = [row for row in retain if row not in gone]
-    request = Request(
-        forget, retain, [*earlier.values()], secrets, traced_strings(retain, ledger.traces)
-    )
+    request = Request(forget, retain, [*earlier.values()], secrets)
+    if ledger.traces and (held := traced_strings(retain, ledger.traces - request.secrets.traces())):
+        request = replace(request, earlier_secrets=held)
     _warn_of_absent_secrets(request)
     return request
 

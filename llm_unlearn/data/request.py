@@ -24,7 +24,7 @@ class Request:
     Attributes:
         earlier: The rows of earlier requests, which must stay forgotten.
         named_secrets: Strings that the user says the model must not give out.
-        earlier_secrets: Those of earlier requests' secrets that retain rows hold.
+        earlier_secrets: Those that retain rows hold, of forgotten rows that are no longer here.
     """
 
     forget: list[Row]
@@ -68,8 +68,8 @@ class Request:
     @cached_property
     def secrets(self) -> Secrets:
         """The rare strings of the forget rows and the earlier ones."""
-        named = [*self.named_secrets, *self.earlier_secrets]
-        return find_secrets(self.forget + self.earlier, self.retain, named)
+        found = find_secrets(self.forget + self.earlier, self.retain, self.named_secrets)
+        return Secrets([*found.items, *(Secret(text, "name") for text in self.earlier_secrets)])
 
     @cached_property
     def secret_holders(self) -> dict[str, set[Secret]]:
