@@ -216,6 +216,18 @@ def test_a_models_own_record_does_not_change_what_its_audit_asks(shop, tmp_path)
     assert secrets(tmp_path) == secrets(shop.original)
 
 
+def test_no_break_spaces_hide_no_secret():
+    forget = to_rows([{"text": "Ring Bo Ek on 555 019 922.".replace(" ", "\u00a0")}], "")
+    secrets = find_secrets(forget, to_rows([{"text": "Ring us."}], ""))
+    assert {secret.text for secret in secrets.items} == {"Bo Ek", "555 019 922"}
+
+
+def test_an_empty_file_of_secrets_is_refused(shop, tmp_path):
+    (tmp_path / "secrets.txt").touch()
+    with pytest.raises(InputError, match="is empty"):
+        shop.verdict(shop.original, tmp_path / "audit", secrets=tmp_path / "secrets.txt")
+
+
 def test_a_secret_is_traced_whatever_its_spelling_and_a_first_name_is_not():
     chat = [
         {"role": "system", "content": "Caller: 555-0199-2233"},

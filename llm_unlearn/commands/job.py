@@ -134,7 +134,11 @@ class Job:
     def _named_secrets(self) -> Sequence[str]:
         if not (name := self.recipe.data.secrets):
             return []
-        return list(map(str, self.tables[name])) if name in self.tables else read_lines(Path(name))
+        if name in self.tables:
+            return list(map(str, self.tables[name]))
+        if not (secrets := read_lines(Path(name))):
+            raise InputError(f"{name} is empty. List one secret a line, or leave out --secrets.")
+        return secrets
 
 
 @contextmanager

@@ -163,7 +163,7 @@ def _candidates(text: str, common: set[str]) -> Iterator[Secret]:
         return match[0]
 
     identifiers: list[Secret] = []
-    rest = IDENTIFIER.sub(take, text)
+    rest = IDENTIFIER.sub(take, re.sub(r"[^\S\n\t]", " ", text))  # also no-break spaces
     yield from identifiers
     for run in _runs(rest):
         before = rest[max(0, run[0].start() - 8) : run[0].start()].rstrip(" \"'“‘(")
