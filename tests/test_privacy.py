@@ -217,9 +217,9 @@ def test_a_models_own_record_does_not_change_what_its_audit_asks(shop, tmp_path)
 
 
 def test_no_break_spaces_hide_no_secret():
-    forget = to_rows([{"text": "Ring Bo Ek on 555 019 922.".replace(" ", "\u00a0")}], "")
+    forget = to_rows([{"text": "Ring Bob Ek on 555 019 922.".replace(" ", "\u00a0")}], "")
     secrets = find_secrets(forget, to_rows([{"text": "Ring us."}], ""))
-    assert {secret.text for secret in secrets.items} == {"Bo Ek", "555 019 922"}
+    assert {secret.text for secret in secrets.items} == {"Bob Ek", "555 019 922"}
 
 
 def test_an_empty_file_of_secrets_is_refused(shop, tmp_path):

@@ -49,6 +49,13 @@ def test_a_retrained_model_passes(shop, tmp_path, by, rows):
     assert passes(verdict) == dict.fromkeys(verdict, True) | {"near_retrained": None}, str(verdict)
 
 
+def test_a_retrained_model_passes_with_400_rows(shop, tmp_path):
+    rows = {"forget": list(map(ticket, range(300, 700))), "holdout": HOLDOUT}
+    brief = {"audit.relearning_epochs": 1, "audit.samples": 1}
+    verdict = shop.verdict(shop.retrained, tmp_path, overrides=brief, before=shop.original, **rows)
+    assert passes(verdict) == dict.fromkeys(verdict, True) | {"near_retrained": None}, str(verdict)
+
+
 @pytest.mark.parametrize("by", [*YARDSTICKS, "stand-ins"])
 def test_the_untouched_model_fails_on_every_row(shop, tmp_path, by):
     verdict = shop.verdict(shop.original, tmp_path / "audit", **yardstick(shop, by))
