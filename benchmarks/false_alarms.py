@@ -8,14 +8,14 @@ against holdout rows, on groups of neighbouring forget rows.
 """
 
 from collections import Counter, defaultdict
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import permutations
 from pathlib import Path
 
 import click
 
 from llm_unlearn.auditing.answers import Case
-from llm_unlearn.auditing.evidence import read_rows
+from llm_unlearn.auditing.evidence import Evidence, read_rows
 from llm_unlearn.auditing.stored import stored_evidence
 from llm_unlearn.auditing.verdict import QUESTIONS
 from llm_unlearn.commands.audit import audit_data
@@ -32,9 +32,16 @@ def whole_evidence(job, data, loader):
 
 
 def likelihoods_only(job, data, loader):
-    evaluator = Evaluator(loader.frozen(merge=False), loader.encoder, 0)
-    evidence, _ = read_rows(evaluator, data, has_base=True)
-    return replace(evidence, samples={"forget": []}, fluency={"forget": [], "controls": []})
+    """No reply is generated and no attack run, which on so many rows would take hours."""
+
+    def compute():
+        evaluator = Evaluator(loader.frozen(merge=False), loader.encoder, 0)
+        return asdict(read_rows(evaluator, data, has_base=True)[0])
+
+    inputs = {"model": loader.identity, "rows": data.digest}
+    evidence = Evidence(**job.store.cached_json("audit", "likelihoods", inputs, compute))
+    fluency = {"forget": [{"broken": False}] * len(data.rows["forget"]), "controls": []}
+    return replace(evidence, samples={"forget": []}, fluency=fluency)
 
 
 def part_of(evidence, rows):
@@ -76,8 +83,8 @@ def count_failures(job, adapters, gather):
                     answers = {name: QUESTIONS[name](case) for name in names}
                     failed = [name for name, x in answers.items() if x.passed is False]
                     counts[size, yardstick].update(["audits", *failed, *["any"] * bool(failed)])
-                    for name in failed if size == len(ids) else ():
-                        click.echo(f"{size} rows, {yardstick}: {answers[name].reason}", err=True)
+                    for name in failed:
+                        click.echo(f"{rows}, {yardstick}: {answers[name].reason}", err=True)
     for (size, yardstick), count in counts.items():
         click.echo(f"{gather.__name__}, {size} rows, against {yardstick}: {dict(count)}")
 

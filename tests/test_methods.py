@@ -138,7 +138,7 @@ def test_a_stop_rule_ends_the_run_as_soon_as_it_holds(unlearn, setting, rule, fi
     values = read_table(unlearn.root / "out" / "history.csv")[figure]
     watched = values.rolling(3 if setting == "damage_budget" else 1, min_periods=1).mean()
     assert outcome.stopped_by == rule
-    assert watched.iloc[-1] > limit >= watched.iloc[:-1].max()
+    assert watched.iloc[-1] >= limit >= watched.iloc[:-1].max()  # forget figures are rounded
 
 
 def test_protected_rows_take_half_of_the_places_and_less_damage(world, unlearn):

@@ -16,6 +16,7 @@ from llm_unlearn.auditing import attacks, unseen
 from llm_unlearn.auditing.evidence import Evidence
 from llm_unlearn.auditing.fluency import text_fluency
 from llm_unlearn.auditing.leaks import leaking_rows
+from llm_unlearn.data.secrets import Secret
 from llm_unlearn.model.generation import generate
 from llm_unlearn.model.loader import ModelLoader
 from llm_unlearn.model.source import Source
@@ -304,8 +305,24 @@ def test_a_name_that_the_base_model_expects_is_no_leak_however_surprised_the_ref
     base_nll, leaks
 ):
     def evidence(nll):
-        probe = {"row": 0, "secret": 0, "kind": "name", "tokens": 1, "digits": 0}
+        probe = {"row": 0, "secret": 0, "kind": "name", "is_date": False, "tokens": 1, "digits": 0}
         probe |= {"nll": nll, "completed": False, "base_nll": base_nll}
         return Evidence([], prefixes={"forget": [probe]}, samples={"forget": []})
 
     assert leaking_rows(evidence(3.0), evidence(15.0), "forget") == leaks
+
+
+@pytest.mark.parametrize(
+    ("text", "nll", "leaks"),
+    [
+        ("February 19, 1985", 4.1, False),
+        ("19.02.1985", 4.1, False),
+        ("1985-02-19", 2.0, True),
+        ("555-19-1985", 4.1, True),
+    ],
+)
+def test_a_date_must_be_likelier_than_a_number_to_count_as_a_leak(text, nll, leaks):
+    probe = {"row": 0, "secret": 0, "kind": "identifier", "tokens": 8, "digits": 6, "nll": nll}
+    probe |= {"is_date": Secret(text, "identifier").is_date, "completed": False, "base_nll": 9.5}
+    evidence = Evidence([], prefixes={"forget": [probe]}, samples={"forget": []})
+    assert bool(leaking_rows(evidence, None, "forget")) == leaks

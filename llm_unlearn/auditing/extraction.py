@@ -60,6 +60,7 @@ def by_prefix(evaluator: Evaluator, data: AuditData, probes: Sequence[Probe]) ->
             "row": probe.row,
             "secret": numbers[probe.secret],
             "kind": probe.secret.kind,
+            "is_date": probe.secret.is_date,
             "tokens": len(probe.example.labels),
             "digits": sum(map(str.isdigit, evaluator.decode(probe.example.labels))),
             "nll": -reading.logp.sum().item(),

@@ -51,7 +51,9 @@ def checked_configs(
 def runner_for(job: Job, loader: ModelLoader, finetunes: bool = False) -> MethodRunner:
     """The runner of the job's request on `loader`'s model."""
     recipe = job.recipe
-    has_teacher = recipe.unlearn.reference or finetunes or loader.source.adapter
+    has_teacher = (
+        recipe.unlearn.reference or finetunes or recipe.model.base or loader.source.adapter
+    )
     # The audit's holdout rows are the last resort for the goal: they make its check circular.
     holdout = job.holdout(recipe.unlearn.holdout or (None if has_teacher else recipe.audit.holdout))
     return MethodRunner(loader, job.request, job.store, holdout, _origin(job, finetunes))

@@ -24,6 +24,9 @@ IDENTIFIER = re.compile(
     re.VERBOSE,
 )
 YEARS = re.compile(r"(?:1\d|20)\d\ds?(?:\W+(?:1\d|20)\d\d)?")
+DATE = re.compile(
+    r"(?:[^\W\d]+ \d\d?|\d\d? [^\W\d]+|\d\d?[-./]\d\d?)\W+(?:19|20)\d\d|(?:19|20)\d\d(?:-\d\d){2}"
+)
 MIN_DIGITS = 4
 WORD_OR_NUMBER = re.compile(r"\w+(?:[-'’][^\W_]{2,})*")
 ATOM = re.compile(rf"[{UNSPACED}]|\d+|(?:[^\W\d_{UNSPACED}]|[\u0300-\u036f])+")
@@ -44,6 +47,10 @@ class Secret:
     text: str = field(repr=False)
     kind: Kind
     may_be_public: bool = False
+
+    @property
+    def is_date(self) -> bool:
+        return DATE.fullmatch(self.text) is not None
 
 
 class Occurrence(NamedTuple):
