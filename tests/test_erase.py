@@ -257,7 +257,9 @@ def test_retraining_is_offered_if_no_dearer_and_then_cannot_fall_short(shop, tmp
         return logged().count("costs no more") > earlier
 
     assert not is_offered(shop.original, RETAIN)
+    assert "give every row to keep" not in logged()
     assert not is_offered(brief, RETAIN[:2])
+    assert "give every row to keep" in logged()
     assert is_offered(brief, RETAIN)
     request = {"adapter": brief, "method": "retrain", "out": tmp_path / "exact"}
     outcome = llm_unlearn.unlearn(shop.model, FORGET, RETAIN, **request)

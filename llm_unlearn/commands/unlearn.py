@@ -71,7 +71,7 @@ def unlearn_step(
         stable_weight = _stable_weight(runner, config)
         with runner.inputs(config, seed, STAGE, protected) as inputs:
             model, adapter, phases = inputs.model, inputs.adapter, config.phases(inputs)
-            _mention_retraining(runner, config, phases)
+            _advise_on_erase(runner, config, phases)
             retain_before = row_nll(model, watched)
             label = f"{config.method}, seed {seed}"
             history = train_resumably(job, work, model, adapter, phases, label)
@@ -113,12 +113,18 @@ def _beside_if_worse(new: Path, out: Path) -> Path:
     return out.with_name(f"{out.name}.failed") if is_worse else out
 
 
-def _mention_retraining(
-    runner: MethodRunner, config: MethodConfig, phases: Sequence[Phase]
-) -> None:
-    """Say so if `retrain`, which is exact, would train on no more rows than `erase` does."""
+def _advise_on_erase(runner: MethodRunner, config: MethodConfig, phases: Sequence[Phase]) -> None:
+    """Say so if trained rows are missing, or if `retrain` would train on no more rows."""
     (settings, rows), request = runner.origin, runner.request
-    if config.method != "erase" or not settings or rows is None or request.size < rows:
+    if config.method != "erase" or not settings or rows is None:
+        return
+    if request.size < rows:
+        log.warning(
+            "WARNING: The adapter has learned at least %d rows, and %d are given. erase damages "
+            "those that it cannot repair, so give every row to keep.",
+            rows,
+            request.size,
+        )
         return
     certain = [phase for phase in phases if isinstance(phase, Training) and not phase.is_needed]
     repaired = sum(len(batch) for x in certain for term in x.terms for batch in term.batches)
