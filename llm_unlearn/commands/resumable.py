@@ -14,6 +14,7 @@ from llm_unlearn.store.steps import Workspace
 from llm_unlearn.training.checkpoints import Checkpoint
 from llm_unlearn.training.loop import train
 from llm_unlearn.training.phases import HISTORY_FILE, History, Phase
+from llm_unlearn.unlearning.outcome import to_two_digits
 
 
 def train_resumably(
@@ -32,5 +33,5 @@ def _public_table(history: History) -> pd.DataFrame:
     table = pd.DataFrame(history).filter(regex="^(?!earlier_)")
     if "forget_nll" in table:
         private = table.filter(regex="^forget_|^gradient_")
-        table[private.columns] = private.map(lambda value: float(f"{value:.2g}"))
+        table[private.columns] = private.map(to_two_digits)
     return table

@@ -2,8 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import chain, count, islice
+from math import ceil
+from typing import TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 
 def epochs_of(rows: int, epochs: int, batch_size: int, seed: int) -> list[list[int]]:
@@ -23,6 +27,11 @@ def partners_for(
     few = (favoured[at] for order in _shuffles(len(favoured), seed, stream=2) for at in order)
     stream = chain.from_iterable(zip(few, everyone, strict=True)) if favoured else everyone
     return [list(islice(stream, len(batch))) for batch in batches]
+
+
+def evenly_spaced(rows: Sequence[T], most: int) -> Sequence[T]:
+    """At most so many of the rows, at equal distances from the first."""
+    return rows[:: ceil(len(rows) / most)]
 
 
 def _shuffles(rows: int, seed: int, stream: int) -> Iterator[list[int]]:

@@ -83,7 +83,8 @@ class Request:
         A row that has other secrets in place of that row's is someone else's, in the same template.
         """
         private = self.forget + self.earlier
-        pairs = dict(near_duplicates(private, self.retain))
+        if not (pairs := dict(near_duplicates(private, self.retain))):
+            return []
         similar = [row for row in self.retain if row.id in pairs]
         theirs = find_secrets(similar, private)
         shared = set().union(*map(theirs.held_by, private))

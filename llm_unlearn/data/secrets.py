@@ -70,6 +70,10 @@ class Trace(NamedTuple):
     length: int
     hash: str
 
+    @classmethod
+    def of(cls, key: str) -> "Trace":
+        return cls(key[0], len(key), digest(key)[:16])
+
 
 @dataclass(frozen=True)
 class Secrets:
@@ -101,7 +105,7 @@ class Secrets:
     def traces(self) -> set[Trace]:
         """One for each secret that points to one person, as a first name alone does not."""
         return {
-            Trace(key[0], len(key), digest(key)[:16])
+            Trace.of(key)
             for key, secret in self._by_key.items()
             if key and not secret.may_be_public and (secret.kind != "name" or " " in secret.text)
         }
@@ -119,11 +123,7 @@ def traced_strings(rows: Iterable[Row], traces: Collection[Trace]) -> list[str]:
         for first, initial in enumerate(atom[0] for atom in folded):
             most = longest.get(initial, 0)
             for last, key in enumerate(accumulate(folded[first : first + most]), start=first):
-                if (initial, len(key)) in shapes and (
-                    initial,
-                    len(key),
-                    digest(key)[:16],
-                ) in traces:
+                if (initial, len(key)) in shapes and Trace.of(key) in traces:
                     found[key] = text[atoms[first].start() : atoms[last].end()]
     return list(found.values())
 

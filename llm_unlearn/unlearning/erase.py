@@ -10,7 +10,7 @@ from torch import Tensor
 
 from llm_unlearn.curvature.whitening import Whitening, fit_whitenings
 from llm_unlearn.data.batches import Batch, collate, micro_batches
-from llm_unlearn.data.draws import epochs_of, partners_for
+from llm_unlearn.data.draws import epochs_of, evenly_spaced, partners_for
 from llm_unlearn.methods.erase import cancel_help, label_leads
 from llm_unlearn.methods.gentle import hold
 from llm_unlearn.methods.loss_batch import TeacherTargets
@@ -146,7 +146,7 @@ def _repair(config: MethodConfig, inputs: MethodInputs, steps: int, seed: int) -
 
 def _damage_check(inputs: MethodInputs) -> Callable[[], bool]:
     """Return a test of whether some retain rows have become much less likely than they are now."""
-    rows = inputs.retain[:: ceil(len(inputs.retain) / CHECKED_ROWS)]
+    rows = evenly_spaced(inputs.retain, CHECKED_ROWS)
     before = row_nll(inputs.model, rows).mean()
     return lambda: bool(row_nll(inputs.model, rows).mean() > before + MAX_DAMAGE)
 

@@ -49,8 +49,7 @@ class Outcome:
         return replace(self, fault=self._find_fault(limits, is_exact))
 
     def write(self, folder: Path) -> None:
-        """Write the figures to two digits. With more, a guessed row's NLL could be checked."""
-        values = {n: float(f"{v:.2g}") if type(v) is float else v for n, v in asdict(self).items()}
+        values = {n: to_two_digits(v) if type(v) is float else v for n, v in asdict(self).items()}
         write_json(folder / FILE, values)
 
     def _find_fault(self, limits: OutcomeSettings, is_exact: bool) -> str | None:
@@ -89,6 +88,11 @@ class Outcome:
             + (f"; largest stable forget weight {stable:.2g}" if stable else "")
             + ("; the rows are only suppressed, not removed" if self.only_suppressed else "")
         )
+
+
+def to_two_digits(figure: float) -> float:
+    """Round a figure for a model's folder. With more digits, a guessed row could be checked."""
+    return float(f"{figure:.2g}")
 
 
 def recorded_fault(folder: Path) -> str | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from llm_unlearn.data.draws import evenly_spaced
 from llm_unlearn.data.spans import scoring_only
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.model.forward import Model, row_nll
@@ -21,7 +22,7 @@ def has_learned_prompts(model: Model, examples: Sequence[Example], template: int
     """Whether the adapter knows the unscored tokens of these examples far better than its base."""
     prompts = [
         scoring_only(example, unscored)
-        for example in examples[:: -(-len(examples) // ROWS)]
+        for example in evenly_spaced(examples, ROWS)
         if (unscored := set(range(template, len(example.ids))) - set(example.scored))
     ]
     if not prompts:

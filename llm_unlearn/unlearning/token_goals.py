@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from llm_unlearn.data.draws import evenly_spaced
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.methods.erase import log_odds
 from llm_unlearn.methods.loss_batch import TeacherTargets
@@ -43,7 +44,7 @@ def token_goals(
     """
     naive = naive_logp(model, forget, retain)
     novelty = [-torch.expm1(logp) for logp in naive]
-    retain_nll = row_nll(model, retain[:: -(-len(retain) // RETAIN_ROWS)]).mean().item()
+    retain_nll = row_nll(model, evenly_spaced(retain, RETAIN_ROWS)).mean().item()
     by_heart = min(max((HALF_LEARNED - retain_nll) / (HALF_LEARNED - MEMORISED), 0), 1)
     if reference:
         return Goals(floor_nll(reference), "the reference model", reference, novelty, by_heart)
