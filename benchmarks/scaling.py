@@ -7,7 +7,6 @@ The rows are the first of --data, or else random words. The default model is a t
 
 import json
 import os
-import random
 import subprocess
 import sys
 import tempfile
@@ -16,23 +15,13 @@ from pathlib import Path
 
 import click
 import pandas as pd
-from stand_ins import QUICKSTART, TINY, save_random_llama
+from stand_ins import TINY, save_random_llama, write_rows
 
 LAUNCH = "-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port 0"
 FUNCTION = (
     "import sys, json, llm_unlearn; getattr(llm_unlearn, sys.argv[1])(**json.loads(sys.argv[2]))"
 )
 INTERFACES = ["command", "python", "two processes"]
-
-
-def write_rows(path, count, words, seed):
-    lines = QUICKSTART.read_text().splitlines()
-    known = [word for line in lines for word in json.loads(line)["answer"].split()]
-    draw = random.Random(seed).choices
-    sizes = {"question": 8, "answer": words}
-    rows = ({name: " ".join(draw(known, k=k)) for name, k in sizes.items()} for _ in range(count))
-    path.write_text("\n".join(map(json.dumps, rows)))
-    return str(path)
 
 
 def cost(interface, command, options, overrides):

@@ -10,6 +10,7 @@ and each one's median counts. Loading is not timed.
 import logging
 import tempfile
 import time
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -61,6 +62,13 @@ def fastest(work, sizes):
     return min(sizes, key=lambda size: timed(work, size)[0])
 
 
+def compared(ours, theirs):
+    """Both sides' median seconds, and their ratio with its range over the rounds."""
+    ratios = [b / a for a, b in zip(ours, theirs, strict=True)]
+    ratio = f"{median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f})"
+    return {"ratio": ratio, "ours": median(ours), "theirs": median(theirs)}
+
+
 def require_same(work, ours, theirs, tolerance):
     gap = ((ours - theirs).norm() / theirs.norm()).item()
     if not gap <= tolerance:
@@ -75,11 +83,12 @@ class Bench:
     scale: int
     dtype: str
     repeats: int = 1
+    sizes: Sequence[int] = (8, 4, 2)  # of the Trainer's micro-batches, to choose from
 
     def race(self, *sides):
-        """Each side's median seconds and last result. A side returns its seconds and its result."""
+        """Each side's seconds in every round, and its last result. A side returns one of each."""
         rounds = [[side() for side in sides] for _ in range(self.repeats)]
-        return [(median(s for s, _ in own), own[-1][1]) for own in zip(*rounds, strict=True)]
+        return [([s for s, _ in own], own[-1][1]) for own in zip(*rounds, strict=True)]
 
     @cached_property
     def loader(self):
@@ -143,7 +152,7 @@ class Bench:
         seconds = {
             (layout, size): trainer.train(network, None, step, "nll", layout, size)
             for layout in trainer.LAYOUTS
-            for size in (8, 4, 2)
+            for size in self.sizes
         }
         ranked = sorted(seconds, key=seconds.get)
         return [next(c for c in ranked if (c[0] == "padded") == wanted) for wanted in (True, False)]
@@ -177,22 +186,23 @@ def training(method, bench):
     (seconds, (change, gigabytes)), *others = bench.race(partial(timed, ours), *peers)
     steps = range(len(objective.rates))
     batches = [[t.examples[r] for t in objective.terms for r in t.batches[n]] for n in steps]
-    line = {"ours": seconds, **bench.pace(model, batches, seconds, 2)}
+    line = bench.pace(model, batches, median(seconds), 2)
     line |= {"our GB": gigabytes} if torch.cuda.is_available() else {}
     for (layout, size), (took, expected) in zip(bench.micro_batches, others, strict=True):
         gap = require_same(method, change, expected, bench.tolerance)
-        yield line | {"peer": f"Trainer, {layout}, {size} rows", "theirs": took, "gap": gap}
+        peer = f"Trainer, {layout}, {size} rows"
+        yield {"peer": peer, **compared(seconds, took), "gap": gap} | line
 
 
 def measuring(bench):
     model, network, rows = bench.loader.frozen(), bench.plain(merged=True), bench.examples(64)
-    size = fastest(partial(padded.row_nll, network, rows[:16]), [16, 8, 4, 2])
+    size = fastest(partial(padded.row_nll, network, rows[:64]), [64, 32, 16, 8, 4, 2])
     (seconds, ours), (theirs, expected) = bench.race(
         partial(timed, row_nll, model, rows), partial(timed, padded.row_nll, network, rows, size)
     )
     gap = require_same("NLL", ours, expected, bench.tolerance / 10)
-    line = {"peer": f"padded, {size} rows", "ours": seconds, "theirs": theirs, "gap": gap}
-    yield line | bench.pace(model, padded.chunks(rows, 16), seconds, 1)
+    line = {"peer": f"padded, {size} rows", **compared(seconds, theirs), "gap": gap}
+    yield line | bench.pace(model, padded.chunks(rows, 16), median(seconds), 1)
 
 
 def tofu_metrics(bench):
@@ -212,7 +222,7 @@ def tofu_metrics(bench):
     # In half precision a near tie can fall the other way, and change all that is decoded after it.
     tolerance = 0.002 if loader.dtype == torch.float32 else 0.1
     gap = require_same("TOFU", ours, torch.tensor([*expected.values()]), tolerance)
-    yield {"peer": f"padded, {size} rows; generate", "ours": seconds, "theirs": theirs, "gap": gap}
+    yield {"peer": f"padded, {size} rows; generate", **compared(seconds, theirs), "gap": gap}
 
 
 def _leverage_side(bench, module):
@@ -247,7 +257,7 @@ def leverage(bench):
         sides = [partial(apart, module) for module in [None, *INFLUENCE_PEERS.values()]]
         (ours, (our_memory, scores)), *others = bench.race(*sides)
     for name, (theirs, (memory, dense)) in zip(INFLUENCE_PEERS, others, strict=True):
-        line = {"peer": name, "ours": ours, "theirs": theirs, "our GB": our_memory}
+        line = {"peer": name, **compared(ours, theirs), "our GB": our_memory}
         yield line | {"their GB": memory, "Spearman": spearmanr(scores, dense).statistic}
 
 
@@ -279,7 +289,7 @@ def main(model, adapter, data, random_1b, scale, dtype, repeats, only):
         bench = Bench(Source(str(model), str(adapter)), str(data), scale, dtype, repeats)
         for name in only or WORK:
             for line in WORK[name](bench):
-                lines.append({"work": name, "ratio": line["theirs"] / line["ours"], **line})
+                lines.append({"work": name, **line})
                 click.echo(lines[-1], err=True)
     click.echo(pd.DataFrame(lines).to_markdown(index=False, floatfmt=".3g").replace("nan", "   "))
     click.echo(f"\nPeak: {bench.peak / 1e9:.0f} GFLOP/s, {torch.get_num_threads()} threads")

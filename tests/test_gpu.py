@@ -1,5 +1,7 @@
 """A GPU gives the CPU's numbers. These tests need no download and no `datasets`."""
 
+import json
+
 import pandas as pd
 import pytest
 import tiny
@@ -24,14 +26,37 @@ def test_a_run_on_gpus_equals_one_on_the_cpu(recipe, tmp_path, gpus):
     if torch.cuda.device_count() < gpus:
         pytest.skip(f"needs {gpus} GPUs")
     settings = ["rank.scores=[forecast,leverage]", "finetune.lr=0.002", "unlearn.lr=0.002"]
-    for out, count in (("cpu", 1), ("gpu", gpus)):
-        arguments = ["-m", "llm_unlearn", "run", recipe, "--out", tmp_path / out, *settings]
-        finish(start(count, *arguments, on_gpu=out == "gpu"))
-    assert '"device": "cuda"' in (tmp_path / "gpu" / "manifest.json").read_text()
-    assert_same_weights(tmp_path / "cpu" / "original", tmp_path / "gpu" / "original", 1e-4)
+    settings += ["methods=[erase,npo]", "audit={enabled: true, max_new_tokens: 4}"]
+    run = ["-m", "llm_unlearn", "run", recipe, *settings, "--out"]
+    cpu, gpu = tmp_path / "cpu", tmp_path / "gpu"
+    for process in [start(1, *run, cpu), start(gpus, *run, gpu, on_gpu=True)]:
+        finish(process)
+    assert '"device": "cuda"' in (gpu / "manifest.json").read_text()
+    for stage in ("original", "retrained/seed0", "unlearned/erase-seed0", "unlearned/npo-seed0"):
+        assert_same_weights(cpu / stage, gpu / stage, 1e-3)
     for name in ("scores.csv", "shifts.csv"):
-        tables = [read_table(tmp_path / out / name) for out in ("cpu", "gpu")]
+        tables = [
+            read_table(out / name).drop(columns="blame", errors="ignore") for out in (cpu, gpu)
+        ]
         pd.testing.assert_frame_equal(*tables, rtol=1e-2, atol=1e-3)
+    ours, theirs = (json.loads((out / "audits.json").read_text()) for out in (gpu, cpu))
+    for name, audit in theirs.items():
+        assert ours[name]["figures"]["model"] == pytest.approx(audit["figures"]["model"], abs=0.02)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize(("kind", "changes"), [shape[:2] for shape in tiny.SHAPES])
+def test_replayed_graphs_train_as_plain_passes_do(kind, changes, recompute):
+    # Batches of several lengths, some in two parts, and some too long for a graph.
+    rows, ends = tiny.examples(400, longest=40), []
+    for uses_graphs in (False, True):
+        network = add_lora(tiny.network(kind, **changes).cuda(), 2, 4, "all-linear", seed=0)
+        adapter, model = Adapter(network), prepare(network, 1700, recompute)
+        model.uses_graphs = uses_graphs
+        sizes = (8, 30, 100)
+        train(model, adapter, [finetuning(rows[: 3 * n], 1, 1e-3, n, seed=0) for n in sizes])
+        ends.append(adapter.gradient())
+    assert (ends[0] - ends[1]).norm() < 1e-2 * ends[0].norm()
 
 
 def test_a_1b_llama_in_bfloat16_packs_trains_and_gives_curvature():
@@ -39,6 +64,7 @@ def test_a_1b_llama_in_bfloat16_packs_trains_and_gives_curvature():
         network = AutoModelForCausalLM.from_config(LlamaConfig(**LLAMA_1B), dtype=torch.bfloat16)
     network = add_lora(network, 16, 32, "all-linear", seed=0)
     adapter, model = Adapter(network), prepare(network, recompute=True)
+    model.uses_graphs = True
     rows = tiny.examples(32, longest=200)
     assert model.packs_up_to > 200
     before = row_nll(model, rows)

@@ -32,6 +32,7 @@ class Model:
         weights: Tensors to use in place of the network's parameters of the same names. This is
             how a reference model shares the frozen weights of the model in training.
         mixed_precision: Whether float32 weights other than LoRA's lie among bfloat16 ones.
+        uses_graphs: Whether training may replay CUDA graphs.
     """
 
     network: Any
@@ -39,6 +40,7 @@ class Model:
     packs_up_to: int = 0
     weights: dict[str, Tensor] | None = None
     mixed_precision: bool = False
+    uses_graphs: bool = False
 
     def __call__(self, **inputs: Any) -> Any:
         with self.autocast():

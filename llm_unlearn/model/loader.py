@@ -152,4 +152,6 @@ class ModelLoader:
 
     def _prepared(self, network: Any) -> Model:
         settings = self.recipe.model
-        return loading.prepare(network, settings.batch_tokens, settings.gradient_checkpointing)
+        model = loading.prepare(network, settings.batch_tokens, settings.gradient_checkpointing)
+        model.uses_graphs = settings.cuda_graphs and model.device.type == "cuda"
+        return model

@@ -53,7 +53,7 @@ class Trainable:
         """Sum the gradients over the processes, in one message."""
         if distributed.world_size() > 1:
             for name, part in self.unflatten(distributed.all_reduce(self.gradient())).items():
-                self.parameters[name].grad = part
+                self.parameters[name].grad.copy_(part)
 
     def snapshot(self) -> dict[str, Tensor]:
         """A copy of the weights, which `Model.weights` takes to make a reference model."""

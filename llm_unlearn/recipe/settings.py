@@ -106,6 +106,8 @@ class ModelSettings(Section):
     """Tokens in a micro-batch; 1,280 on a CPU and 4,096 on a GPU. Changes only speed and memory."""
     gradient_checkpointing: bool | None = None
     """Recompute activations to save memory; on above 2 billion parameters."""
+    cuda_graphs: bool = True
+    """On a GPU, train on small batches by replaying CUDA graphs. Changes only speed and memory."""
 
 
 class ColumnSettings(Section):

@@ -1,6 +1,7 @@
 """One step's gradient: the rows of its terms through the model, and each term's loss."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from statistics import fmean
@@ -8,10 +9,11 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from llm_unlearn.data.batches import collate
+from llm_unlearn.data.batches import Batch, collate
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.errors import InputError
 from llm_unlearn.methods.loss_batch import LossBatch, TeacherTargets
+from llm_unlearn.model.cuda_graphs import Graphs
 from llm_unlearn.model.forward import Model, Prediction, local_batches, predict
 from llm_unlearn.model.trainable import Trainable
 from llm_unlearn.runtime import distributed
@@ -28,6 +30,7 @@ def backward(
     history: History,
     reference: Model,
     layer: int | None = None,
+    graphs: Graphs | None = None,
 ) -> Figures:
     """Leave the gradient of the step after `history`, over all processes, in the parameters.
 
@@ -43,8 +46,10 @@ def backward(
     draws = [(which, row) for which, term in enumerate(terms) for row in term.batches[step]]
     totals = weights.like.new_zeros(len(terms), len(FIGURES))
     weights.optimizer.zero_grad(set_to_none=False)
-    for members, batch in local_batches(model, [terms[w].examples[r] for w, r in draws]):
-        prediction, losses = predict(model, batch, layer), []
+
+    def add_micro_batch(members: list[int], batch: Batch) -> None:
+        with graphs.replaying(batch) if graphs and layer is None else nullcontext():
+            prediction, losses = predict(model, batch, layer), []
         for which, term in enumerate(terms):
             if places := [at for at, member in enumerate(members) if draws[member][0] == which]:
                 rows = [draws[members[at]][1] for at in places]
@@ -56,6 +61,9 @@ def backward(
                 losses.append(term.weight(history) * shares[0])
         del prediction, part  # so that the backward pass frees the logits, the largest tensor
         torch.stack(losses).sum().backward()
+
+    for members, batch in local_batches(model, [terms[w].examples[r] for w, r in draws]):
+        add_micro_batch(members, batch)
     weights.all_reduce_gradients()
     return {
         f"{term.name}_{kind}": value

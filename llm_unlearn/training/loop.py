@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from llm_unlearn.errors import NumericalError
+from llm_unlearn.model.cuda_graphs import Graphs
 from llm_unlearn.model.forward import Model
 from llm_unlearn.model.trainable import Trainable
 from llm_unlearn.runtime.progress import log, progress
@@ -32,6 +33,7 @@ def train(
         Each step's losses and NLLs, from before its update.
     """
     reference = replace(model, weights=weights.snapshot())
+    graphs = Graphs(model, list(weights.parameters.values()))
     history = checkpoint.load(weights) if checkpoint else []
     if history:
         log.info("%s: resuming after step %d", label, len(history))
@@ -45,7 +47,7 @@ def train(
                 if isinstance(phase, Edit):
                     figures = phase.apply()
                 else:
-                    figures = _gradient_step(model, reference, weights, phase, own)
+                    figures = _gradient_step(model, reference, weights, phase, own, graphs)
                 if not all(map(math.isfinite, figures.values())):
                     raise NumericalError(
                         f"{label or 'Training'} diverged at step {len(history)}: the loss or its "
@@ -61,13 +63,18 @@ def train(
 
 
 def _gradient_step(
-    model: Model, reference: Model, weights: Trainable, phase: Training, history: History
+    model: Model,
+    reference: Model,
+    weights: Trainable,
+    phase: Training,
+    history: History,
+    graphs: Graphs,
 ) -> Figures:
     figures = {"gradient_norm": 0.0}
 
     def backward_through(names: Sequence[str]) -> float:
         terms = [term for term in phase.terms if term.name in names]
-        figures.update(backward(model, weights, terms, history, reference, phase.layer))
+        figures.update(backward(model, weights, terms, history, reference, phase.layer, graphs))
         gradients = [parameter.grad for parameter in weights.parameters.values()]
         norm = torch.nn.utils.get_total_norm(gradients, foreach=True).item()
         figures["gradient_norm"] = math.hypot(norm, figures["gradient_norm"])
