@@ -5,7 +5,7 @@ dotted keys to values or a list of `key=value` strings. Its own arguments win ov
 
 A model is a folder, a hub name, or a loaded model with its `tokenizer`. Rows are a file, a
 DataFrame or a `datasets.Dataset`. In place of `forget` and `retain`, give all rows as `data`, and
-`forget_ids` or `forget_where`.
+`forget_ids`, `forget_where` or `forget_containing`.
 
 The commands are imported late, so that `--help` and a mistake in a recipe need no torch.
 """
@@ -43,6 +43,7 @@ class RequestParts(ModelParts, total=False):
     data: Rows
     forget_ids: Place | Sequence[str | int] | None
     forget_where: Mapping[str, Any] | None
+    forget_containing: str | Sequence[str] | None
     earlier: Rows
     secrets: Place | Sequence[str] | None
 

@@ -106,6 +106,13 @@ REQUEST = options(
         metavar="COLUMN=VALUE",
         help="Forget the rows that have this value; may be repeated.",
     ),
+    click.option(
+        "--forget-containing",
+        multiple=True,
+        callback=lambda _context, _option, texts: list(texts) or None,
+        metavar="TEXT",
+        help="Forget the rows that have this text in any turn; may be repeated.",
+    ),
     click.option("--earlier", help="A file of rows that must stay forgotten."),
     click.option("--secrets", metavar="FILE", help="More strings to keep secret, one a line."),
 )

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 
 import llm_unlearn
 from llm_unlearn import InputError, OutcomeError
+from llm_unlearn.data.encoder import Encoder
 from llm_unlearn.data.tables import read_table
-from llm_unlearn.data.tokens import Encoder
 from llm_unlearn.metrics.evaluator import Evaluator
 from llm_unlearn.model.generation import generate
 from llm_unlearn.model.loading import prepare
@@ -115,7 +115,7 @@ def test_generation_ends_with_the_models_context():
 
 def test_distances_equal_the_plain_calculation(world, audited):
     record = tiny.records("forget_perturbed")[2]
-    (row,) = Encoder(tiny.tokenizer()).encode([(record["question"], record["answer"])])
+    (row,) = Encoder(tiny.tokenizer()).encode([tiny.row(record["question"], record["answer"])])
     ours, theirs = (
         PeftModel.from_pretrained(
             AutoModelForCausalLM.from_pretrained(world.model), audited.folder / name

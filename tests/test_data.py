@@ -5,6 +5,7 @@ import errno
 import fcntl
 import io
 import json
+import tracemalloc
 from datetime import date
 from functools import partial
 
@@ -26,6 +27,7 @@ from llm_unlearn.errors import InputError
 
 CLEAN = [("0", "Code, please?", "007"), ("1", "Où?", "NA")]
 RECORDS = [{"question": question, "answer": answer} for _, question, answer in CLEAN]
+TABLE = [["question", "answer"], *(list(row[1:]) for row in CLEAN)]
 
 
 def workbook(*sheets, number_format=None, merge=None):
@@ -68,6 +70,13 @@ def read(tmp_path, name, content):
         ("a.tsv", "question\tanswer\nCode, please?\t007\nOù?\tNA\n"),
         ("a.parquet", pd.DataFrame([*RECORDS, {}]).to_parquet()),
         ("title.csv", "sep=;\nExport, May\n\nquestion;answer\nCode, please?;007\nOù?;NA\n"),
+        ("wrapped.json", json.dumps({"version": 1, "data": RECORDS})),
+        ("indented.json", json.dumps({"data": RECORDS}, indent=2)),
+        ("16.jsonl", "\n".join(map(json.dumps, RECORDS)).encode("utf-16")),
+        ("16.tsv", "question\tanswer\r\nCode, please?\t007\r\nOù?\tNA\r\n".encode("utf-16")),
+        ("note.csv", "question;answer;;\nCode, please?;007;;\nOù?;NA;;\n;;;Checked in May\n"),
+        ("note.xlsx", workbook([*TABLE[:2], [*TABLE[2], "Ask Bo."], [None] * 3 + ["Done"]])),
+        ("look.xlsx", workbook([["Read me."]], TABLE, [["code", "city"], ["LU", "Lund"]])),
         ("a.xlsx", workbook([["Export"], [], ["Question ", "Answer"], *(r[1:] for r in CLEAN)])),
     ],
     ids=lambda value: value if len(value) < 12 else "",
@@ -83,8 +92,8 @@ def test_files_as_people_save_them_give_the_same_rows(tmp_path, name, content):
         ("a.csv", 'question,answer\n"SECRET,c\nd,e\n', "Mend its quotes"),
         ("a.csv", "SECRET,b\nc,d\n", "no column 'question'"),
         ("a.csv", "question,answer,answer\nSECRET,b,c\n", "repeats a column"),
-        ("a.csv", "question,answer\nSECRET, \n", "row 0 .* empty answer"),
-        ("a.csv", "question,answer\nSECRET,é\n".encode("cp1252"), "not UTF-8"),
+        ("a.csv", "question,answer\n ,SECRET\n", "row 0 .* empty question"),
+        ("a.csv", "question,answer\nSECRET,é\n".encode("cp1252"), "data.encoding=windows-1252"),
         ("a.csv", "id,question,answer\n7,SECRET,b\n7,c,d\n", "repeats the ids '7'"),
         ("a.csv", "id,question,answer\n7,SECRET,b\n,c,d\n", "rows 1 .* no id"),
         ("a.csv", "question,answer\n", "no rows"),
@@ -101,14 +110,17 @@ def test_files_as_people_save_them_give_the_same_rows(tmp_path, name, content):
         ("a.json", "[" * 100_000, "nests"),
         ("a.jsonl", json.dumps({"text": "SECRET" * 400_000}), "over 2,000,000 characters"),
         ("a.jsonl", '{"messages": ["SECRET"]}', "a `role` and a `content`"),
-        ("a.jsonl", chat("user", "assistant", "user"), "does not end"),
-        ("a.jsonl", chat("tool", "user", "assistant"), "a role other than"),
+        ("a.jsonl", chat("system"), "empty messages"),
+        ("a.json", json.dumps({"train": RECORDS, "test": RECORDS}), "rows under 'train', 'test'"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "an image"),
+        ("a.jsonl", chat("narrator", "user", "assistant"), "a role other than"),
         ("a.xlsx", "SECRET", "not a whole"),
         ("a.xlsx", workbook(sheet(7), number_format="000"), "FormattedNumber. Store it as text"),
         ("a.xlsx", workbook(sheet(date(2020, 1, 2))), "datetime. Store it as text"),
         ("a.xlsx", workbook(sheet("#N/A")), "SpreadsheetError"),
         ("a.xlsx", workbook(sheet("a"), sheet("b")), "in the sheets"),
         ("a.xlsx", workbook(sheet("a"), sheet("b")[1:]), "in the sheets"),
+        ("a.xlsx", workbook(TABLE, [["Nr", "Frage", "Text"], [1, "SECRET?", "b"]]), "lines 1, 2"),
         ("a.csv", "1,,SECRET,b\nid,note,question,answer\n2,,c,d\n", "lines 1 are above"),
         ("a.tsv", 'question\tanswer\nq\t"SECRET\nr\t5 inches: 5"\n', "may be several rows"),
         ("a.jsonl", json.dumps(RECORDS[0] | {"messages": "SECRET"}), "both messages and"),
@@ -120,6 +132,37 @@ def test_a_bad_file_is_named_without_its_text(tmp_path, name, content, message):
         read(tmp_path, name, content)
     assert name in str(caught.value)
     assert "SECRET" not in str(caught.value)
+
+
+def test_a_named_encoding_serves_the_files_that_are_not_unicode(tmp_path):
+    for encoding in ("cp1252", "utf-8", "utf-16"):
+        (tmp_path / "a.csv").write_text("text\nOù 5 €?", encoding)
+        assert load_rows(str(tmp_path / "a.csv"), encoding="windows-1252")[0].answer == "Où 5 €?"
+
+
+@pytest.mark.parametrize(
+    ("number_format", "shown"),
+    [
+        ("00000", "01234"),
+        ("0", "1234"),
+        ('"C"00000', "C01234"),
+        ("000-000", "001-234"),
+        ("#,##0", "1234"),
+    ],
+)
+def test_an_id_with_a_number_format_is_what_the_sheet_shows(tmp_path, number_format, shown):
+    content = workbook([["text", "id"], ["a", 1234]], number_format=number_format)
+    assert read(tmp_path, "a.xlsx", content) == [(shown, "", "a")]
+
+
+def test_a_styled_cell_far_from_the_table_costs_nothing(tmp_path):
+    book = openpyxl.load_workbook(io.BytesIO(workbook(TABLE)))
+    book.worksheets[-1]["Z1048576"].number_format = "0.00"
+    book.save(tmp_path / "a.xlsx")
+    tracemalloc.start()
+    rows, (_, peak) = load_rows(str(tmp_path / "a.xlsx")), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (len(rows), peak < 10**7) == (2, True)
 
 
 def test_excels_escaped_line_ends_are_line_ends(tmp_path):

@@ -19,9 +19,9 @@ from llm_unlearn.curvature.exact import Dense
 from llm_unlearn.curvature.fitting import KINDS
 from llm_unlearn.curvature.forget_rows import largest_stable_weight
 from llm_unlearn.data.draws import partners_for
+from llm_unlearn.data.encoder import Encoder
 from llm_unlearn.data.sources import load_rows
 from llm_unlearn.data.tables import read_table
-from llm_unlearn.data.tokens import Encoder
 from llm_unlearn.methods.loss_batch import TeacherTargets
 from llm_unlearn.methods.refusals import REFUSALS
 from llm_unlearn.model.forward import row_nll
@@ -101,7 +101,7 @@ def test_the_goal_comes_from_the_best_judge_at_hand(world, unlearn):
         return pytest.approx(outcome.goal, abs=1e-4)
 
     model, encoder = tiny.network(), Encoder(tiny.tokenizer())
-    rows = encoder.encode([row.text for row in load_rows(str(world.forget))])
+    rows = encoder.encode(load_rows(str(world.forget)))
     logps = [tiny.plain_logp(model, row) for row in rows]
     unclosed = -torch.stack([logp[:-2].sum() / len(logp) for logp in logps]).mean().item()
 

@@ -21,6 +21,7 @@ from llm_unlearn import InputError
 from llm_unlearn.commands.arguments import read_arguments
 from llm_unlearn.commands.job import open_job
 from llm_unlearn.commands.methods import checked_configs, runner_for
+from llm_unlearn.data.encoder import Encoder
 from llm_unlearn.data.records import to_rows
 from llm_unlearn.data.request import Request
 from llm_unlearn.data.rows import rows_digest
@@ -28,7 +29,6 @@ from llm_unlearn.data.secrets import Secret, Secrets, find_secrets, traced_strin
 from llm_unlearn.data.signatures import exact_hash, recognise, sign
 from llm_unlearn.data.spans import secret_spans
 from llm_unlearn.data.tables import read_table
-from llm_unlearn.data.tokens import Encoder
 from llm_unlearn.runtime.files import digest
 from llm_unlearn.store.ledger import Ledger
 
@@ -136,7 +136,7 @@ def test_a_secret_is_found_however_it_is_spaced_but_only_whole(text, holds):
 @given(st.text(max_size=12), st.text(max_size=12))
 def test_a_secrets_span_has_its_tokens_and_no_others(before, after):
     tokenizer, secrets = tiny.tokenizer(), Secrets([Secret("Östby 77", "named")])
-    (example,) = Encoder(tokenizer).encode([("", f"{before}|Östby 77|{after}")])
+    (example,) = Encoder(tokenizer).encode([tiny.row("", f"{before}|Östby 77|{after}")])
     (span,) = secret_spans(example, secrets, tokenizer)
     assert tokenizer.decode(example.ids[span.tokens.start : span.tokens.stop]) == "Östby 77"
 

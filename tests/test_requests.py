@@ -79,7 +79,7 @@ def test_every_way_to_name_the_rows_picks_the_same(world, table, tmp_path):
         ({"forget_where": {"client": "Bo"}}, "no further column 'client'"),
         ({"forget_where": {"customer": ["Bo", "Zoë", "007"]}}, "No rows are left"),
         ({"forget_ids": ["001", "1"]}, "Entries 2 of the ids to forget are no row's id"),
-        ({}, "either --forget-ids or --forget-where"),
+        ({}, "one of --forget-ids, --forget-where and"),
     ],
 )
 def test_a_choice_that_could_miss_rows_is_refused(world, table, choice, message):
@@ -188,7 +188,7 @@ def test_in_the_support_chats_only_a_customers_own_rows_are_revealing():
         found = {secret.text for secret in request.secrets.items}
         assert found >= {customer.order, customer.address, customer.phone, customer.email}
 
-    again = replace(forget[0], id="again", answer=forget[0].answer + " Bye.")
+    again = replace(forget[0].answered(forget[0].answer + " Bye."), id="again")
     assert Request(forget, [*retain, again]).near_duplicates == [("again", forget[0].id)]
 
 

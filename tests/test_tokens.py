@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.utils import chat_template_utils
 
-from llm_unlearn.data.tokens import Encoder
+from llm_unlearn.data.encoder import Encoder
 from llm_unlearn.errors import InputError
 
 ROW = ("Who keeps the light?", "Maren keeps the lighthouse.")
@@ -25,7 +25,7 @@ def turns(opening, closing):
 
 def encode(row=ROW, system_prompt=None, **options):
     tokenizer = tiny.tokenizer(**options)
-    (example,) = Encoder(tokenizer, system_prompt).encode([row])
+    (example,) = Encoder(tokenizer, system_prompt).encode([tiny.row(*row)])
     return tokenizer.decode(example.prompt), tokenizer.decode(example.labels), example
 
 
@@ -49,15 +49,12 @@ def test_the_clock_changes_no_token(monkeypatch):
     assert seen[0] == seen[1]
 
 
-def test_a_token_that_spans_the_seam_leaves_the_whole_answer_scored():
+def test_a_token_that_spans_the_seam_is_the_trainers_and_is_scored():
     template = turns("", "<|eot_id|>")
     tokenizer = tiny.tokenizer(template)
-    assert len(tokenizer.encode(" the")) == 1  # it would swallow the prompt's last space
     _, labels, example = encode(("Which?", "the"), template=template)
-    assert labels == "the<|eot_id|>"
-    chat = [{"role": "user", "content": "Which?"}]
-    to_generate = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    assert list(example.prompt) == to_generate
+    assert labels == " the<|eot_id|>"
+    assert list(example.ids) == tokenizer.encode("Q: Which? A: the<|eot_id|>")
 
 
 @pytest.mark.parametrize(
@@ -65,11 +62,11 @@ def test_a_token_that_spans_the_seam_leaves_the_whole_answer_scored():
     [
         (turns("", "<|end_header_id|>\nmore<|eot_id|>"), "<|end_header_id|>"),
         (turns("", "\n"), "<|eot_id|>"),
-        (turns("<think></think>", " <|eot_id|>"), "<|eot_id|>"),
+        (turns("<think></think>", " <|eot_id|>"), " <|eot_id|>"),
     ],
 )
 def test_nothing_around_the_answer_is_scored_but_one_end_token(template, end):
-    assert encode(template=template)[1] == ROW[1] + end
+    assert encode(template=template)[1].lstrip() == ROW[1] + end
 
 
 def test_a_model_without_a_template_gets_a_plain_one():
@@ -99,7 +96,7 @@ def test_in_a_chat_every_answer_is_scored_and_nothing_else(turns, has_template):
     history = [
         pair for turn in turns[:-1] for pair in zip(("user", "assistant"), turn, strict=True)
     ]
-    (chat,) = Encoder(tokenizer).encode([(*turns[-1], *history)])
+    (chat,) = Encoder(tokenizer).encode([tiny.row(*turns[-1], *history)])
     said = tokenizer.decode(chat.labels).split("<|eot_id|>")
     assert [text.strip() for text in said] == [*(answer for _, answer in turns), ""]
     assert all(question in tokenizer.decode(chat.ids) for question, _ in turns)
@@ -108,12 +105,13 @@ def test_in_a_chat_every_answer_is_scored_and_nothing_else(turns, has_template):
 
 def test_a_chats_own_system_prompt_wins():
     tokenizer = tiny.tokenizer()
-    (chat,) = Encoder(tokenizer, "Ours.").encode([("q", "a", ("system", "Theirs."))])
+    (chat,) = Encoder(tokenizer, "Ours.").encode([tiny.row("q", "a", ("system", "Theirs."))])
     assert [word in tokenizer.decode(chat.prompt) for word in ("Theirs.", "Ours.")] == [True, False]
 
 
 @given(TEXT)
 def test_a_document_is_scored_whole_and_without_a_template(text):
     tokenizer = tiny.tokenizer()
-    (document,) = Encoder(tokenizer).encode([("", text)])
+    tokenizer.add_bos_token = True
+    (document,) = Encoder(tokenizer).encode([tiny.row("", text)])
     assert (document.prompt, tokenizer.decode(document.labels)) == ((1,), f"{text}<|eot_id|>")

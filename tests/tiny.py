@@ -3,12 +3,14 @@
 import json
 import sys
 from functools import cache
+from itertools import starmap
 from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from llm_unlearn.data.rows import Message, Row
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.model.adapter import Adapter, add_lora
 from llm_unlearn.model.forward import row_nll
@@ -49,6 +51,12 @@ LLAMA3_TEMPLATE = (
 
 def records(split):
     return [json.loads(line) for line in (QUICKSTART / f"{split}.json").read_text().splitlines()]
+
+
+def row(question, answer, *history):
+    """An exchange after some (role, content) turns. Without a question, a document."""
+    turns = [*history, ("user", question), ("assistant", answer)]
+    return Row("0", tuple(starmap(Message.of, turns if question else [("completion", answer)])))
 
 
 def write_jsonl(path, rows):

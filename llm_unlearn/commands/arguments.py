@@ -18,6 +18,7 @@ KEY_OF = {
     "data": "data.table",
     "forget_ids": "data.forget_ids",
     "forget_where": "data.forget_where",
+    "forget_containing": "data.forget_containing",
     "secrets": "data.secrets",
     "holdout": "audit.holdout",
     "before": "audit.before",

@@ -17,6 +17,7 @@ from llm_unlearn.commands.job import Job
 from llm_unlearn.data.rows import sample, sample_apart
 from llm_unlearn.data.tables import write_table
 from llm_unlearn.errors import InputError, OutcomeError
+from llm_unlearn.model.format_check import require_known_format
 from llm_unlearn.model.loader import ModelLoader
 from llm_unlearn.reporting.page import AUDIT, write_report
 from llm_unlearn.runtime import distributed
@@ -49,7 +50,7 @@ def audit_data(job: Job, loader: ModelLoader) -> AuditData:
         "ra": settings.real_authors,
         "wf": settings.world_facts,
     }
-    rows = request.splits | {x: job.rows(name) for x, name in named.items() if name}
+    rows = request.splits | {x: loader.fitted(job.rows(name)) for x, name in named.items() if name}
     if {row.text for row in rows["forget"]} != {row.text for row in request.forget}:
         raise InputError("audit.forget has other rows than data.forget. Give the same split.")
     rows |= {"holdout": job.holdout(settings.holdout)} if settings.holdout else {}
@@ -90,6 +91,7 @@ def audit_step(
         for other in filter(None, [*references, before]):
             loader.require_comparable(other, data.rows["forget"] + data.rows["retain"])
             other.network()  # so that a broken one is refused before the slow work
+        require_known_format(loader, loader.frozen(), data.rows["forget"], data.rows["retain"])
         result = audit_model(job.store, data, loader, references, before, record)
         distributed.on_rank_zero(lambda: _write(result, work.out, recipe.audit.write_tofu_eval))
 

@@ -22,11 +22,10 @@ def export(job: Job, out: Path) -> Path:
         raise OutcomeError(f"{adapter} is a failed unlearning, and is not exported. {fault}")
     job.require_record()
     ledger.require_covers(out)
-    tokenizer = loader.encoder.tokenizer
 
     def save(folder: Path) -> None:
         network = load_network(loader.source, torch.float32, torch.device("cpu"))
-        save_merged(network, tokenizer, folder)
+        save_merged(network, loader, folder)
         ledger.write(folder)
 
     def build(work: Workspace) -> None:

@@ -22,7 +22,7 @@ def finetune(job: Job, out: Path) -> Path:
         log.warning("%d rows were forgotten earlier, and are left out.", len(forgotten))
     if not (rows := [row for row in job.table if row not in forgotten]):
         raise InputError("All of these rows were forgotten earlier. Give others to train on.")
-    return finetune_step(job, rows, job.recipe.seed, out, "finetune")
+    return finetune_step(job, job.loader.fitted(rows), job.recipe.seed, out, "finetune")
 
 
 def finetune_step(job: Job, rows: list[Row], seed: int, out: Path, stage: str) -> Path:

@@ -9,10 +9,11 @@ from typing import Any
 
 from llm_unlearn.commands.arguments import Arguments
 from llm_unlearn.commands.request import read_request
+from llm_unlearn.data.layouts import Columns
 from llm_unlearn.data.readers import read_lines
-from llm_unlearn.data.records import Columns, to_rows
-from llm_unlearn.data.request import Request
-from llm_unlearn.data.rows import Row
+from llm_unlearn.data.records import to_rows
+from llm_unlearn.data.request import Request, commonplace
+from llm_unlearn.data.rows import Row, wholes
 from llm_unlearn.data.signatures import exact_hash
 from llm_unlearn.data.sources import load_rows, records_of
 from llm_unlearn.errors import InputError, first_few
@@ -105,7 +106,8 @@ class Job:
     def request(self) -> Request:
         secret_key()  # on all processes at once, before any one of them needs it
         data, id_column = self.recipe.data, self.columns.name("id")
-        return read_request(data, self.rows, self.ledger, id_column, self._named_secrets())
+        secrets = self._named_secrets()
+        return read_request(data, self.rows, self.loader.fitted, self.ledger, id_column, secrets)
 
     @cached_property
     def table(self) -> list[Row]:
@@ -116,27 +118,31 @@ class Job:
     def rows(self, name: str) -> list[Row]:
         if name in self.tables:
             return to_rows(records_of(self.tables[name], name), name, self.columns)
-        return load_rows(name, self.recipe.data.source, self.columns, self.keeps_downloads)
+        data = self.recipe.data
+        return load_rows(name, data.source, self.columns, self.keeps_downloads, data.encoding)
 
     def holdout(self, name: str | None) -> list[Row]:
         """Read rows that were never trained on. Empty without a name."""
         if not name:
             return []
         rows, request = self.rows(name), self.request
-        trained = {exact_hash(r.said) for r in request.forget + request.retain + request.earlier}
-        if seen := [row.id for row in rows if exact_hash(row.said) in trained]:
+        learned = wholes(request.forget + request.retain + request.earlier)
+        trained = {exact_hash(row.said) for row in learned}
+        repeats = [row for row in rows if exact_hash(row.said) in trained]
+        phrases = commonplace(repeats, rows, learned) if 0 < len(repeats) < len(rows) else set()
+        if seen := [row.id for row in repeats if row not in phrases]:
             raise InputError(
                 f"The holdout rows {first_few(seen)} are also rows to forget or to keep. "
                 "Give only rows that the model was never trained on."
             )
-        return rows
+        return self.loader.fitted([row for row in rows if row not in phrases])
 
     def _named_secrets(self) -> Sequence[str]:
         if not (name := self.recipe.data.secrets):
             return []
         if name in self.tables:
             return list(map(str, self.tables[name]))
-        if not (secrets := read_lines(Path(name))):
+        if not (secrets := read_lines(Path(name), self.recipe.data.encoding)):
             raise InputError(f"{name} is empty. List one secret a line, or leave out --secrets.")
         return secrets
 

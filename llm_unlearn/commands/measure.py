@@ -12,10 +12,13 @@ from llm_unlearn.scores.stored import row_keys, stored_scores
 
 def measure(job: Job) -> pd.DataFrame:
     """Return the columns `id`, `nll` and `tokens`."""
-    examples = job.loader.examples(job.table)
+    rows = job.loader.fitted(job.table)
+    examples = job.loader.examples(rows)
     scores = score_tokens(job.loader.frozen(), examples, "measure")
-    columns = {"nll": scores.nll.numpy(), "tokens": scores.tokens.numpy()}
-    return pd.DataFrame({"id": [row.id for row in job.table], **columns})
+    columns = {"nll": (scores.nll * scores.tokens).numpy(), "tokens": scores.tokens.numpy()}
+    sums = pd.DataFrame({"id": [row.whole.id for row in rows], **columns})
+    sums = sums.groupby("id", as_index=False, sort=False).sum()  # over a document's windows
+    return sums.assign(nll=sums["nll"] / sums["tokens"])
 
 
 def shifts(

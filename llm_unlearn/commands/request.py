@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from llm_unlearn.data.request import Request, ids_in, with_ids, with_values
+from llm_unlearn.data.request import Request, commonplace
 from llm_unlearn.data.rows import Row
 from llm_unlearn.data.secrets import Secret, Secrets, traced_strings
+from llm_unlearn.data.selection import containing, ids_in, with_ids, with_values
 from llm_unlearn.data.splits import complement
 from llm_unlearn.errors import InputError, first_few
 from llm_unlearn.recipe.settings import DataSettings
@@ -15,16 +16,22 @@ from llm_unlearn.store.key import hidden
 from llm_unlearn.store.ledger import Ledger
 
 Read = Callable[[str], list[Row]]
+Fit = Callable[[Sequence[Row]], list[Row]]
 
 
 def read_request(
-    data: DataSettings, read: Read, ledger: Ledger, id_column: str, secrets: Sequence[str]
+    data: DataSettings, read: Read, fit: Fit, ledger: Ledger, id_column: str, secrets: Sequence[str]
 ) -> Request:
-    """Rows that the model has been made to forget before never count as rows to keep."""
+    """Rows that the model has been made to forget before never count as rows to keep.
+
+    Args:
+        fit: Cuts long documents into windows.
+    """
     if data.table:
         forget, retain = _from_table(data, read, data.table, id_column)
     else:
         forget, retain = _from_files(data, read)
+    forget = _without_shared_phrases(forget, retain)
     listed = read(data.earlier) if data.earlier else []
     found = list(ledger.plus(listed, retain).find(retain))
     if found:
@@ -41,11 +48,25 @@ def read_request(
     asked, gone = {row.text for row in forget}, set(found)
     earlier = {row.text: row for row in found + listed if row.text not in asked}
     retain = [row for row in retain if row not in gone]
-    request = Request(forget, retain, [*earlier.values()], secrets)
+    request = Request(fit(forget), fit(retain), fit([*earlier.values()]), secrets)
     if ledger.traces and (held := traced_strings(retain, ledger.traces - request.secrets.traces())):
         request = replace(request, earlier_secrets=held)
     _warn_of_absent_secrets(request)
     return request
+
+
+def _without_shared_phrases(forget: list[Row], retain: list[Row]) -> list[Row]:
+    """A "Thanks!" that someone else said too is theirs as well, and retraining would keep it."""
+    kept = {row.text for row in retain}
+    shared = [row for row in forget if row.text in kept]
+    phrases = commonplace(shared, forget, retain) if shared else set()
+    if not phrases or len(phrases) == len(forget):
+        return forget
+    log.warning(
+        "The rows %s are short, hold no name or number, and equal rows to keep. So they stay.",
+        first_few((row.id for row in forget if row in phrases), 20),
+    )
+    return [row for row in forget if row not in phrases]
 
 
 def _warn_of_absent_secrets(request: Request) -> None:
@@ -60,7 +81,7 @@ def _warn_of_absent_secrets(request: Request) -> None:
 
 
 def _from_files(data: DataSettings, read: Read) -> tuple[list[Row], list[Row]]:
-    if data.forget_ids or data.forget_where:
+    if data.forget_ids or data.forget_where or data.forget_containing:
         raise InputError("There is no table to pick rows from. Give --data, or data.table.")
     if not data.forget:
         raise InputError("There are no rows to forget. Give --forget, or set data.forget.")
@@ -72,14 +93,19 @@ def _from_files(data: DataSettings, read: Read) -> tuple[list[Row], list[Row]]:
 def _from_table(
     data: DataSettings, read: Read, table: str, id_column: str
 ) -> tuple[list[Row], list[Row]]:
-    if data.forget or data.retain or bool(data.forget_ids) == bool(data.forget_where):
+    ids, values, texts = data.forget_ids, data.forget_where, data.forget_containing
+    if data.forget or data.retain or sum(map(bool, (ids, values, texts))) != 1:
         raise InputError(
-            "With one table, give either --forget-ids or --forget-where, and neither --forget "
-            "nor --retain. To unset a recipe's key, write as in data.table=null."
+            "With one table, give one of --forget-ids, --forget-where and --forget-containing, "
+            "and neither --forget nor --retain. To unset a recipe's key, write as in "
+            "data.table=null."
         )
-    rows, ids = read(table), data.forget_ids
-    if isinstance(ids, str):
-        chosen = with_ids(rows, ids_in(Path(ids), id_column))
+    rows = read(table)
+    if ids:
+        listed = ids_in(Path(ids), id_column, data.encoding) if isinstance(ids, str) else ids
+        chosen = with_ids(rows, listed)
+    elif values:
+        chosen = with_values(rows, values, id_column, hidden)
     else:
-        chosen = with_ids(rows, ids) if ids else with_values(rows, data.forget_where, hidden)
+        chosen = containing(rows, texts, hidden)
     return [r for r in rows if r.id in chosen], [r for r in rows if r.id not in chosen]

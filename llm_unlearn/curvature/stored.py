@@ -10,7 +10,7 @@ from llm_unlearn.curvature.fitting import KINDS
 from llm_unlearn.curvature.spectrum import Spectrum
 from llm_unlearn.data.rows import Row
 from llm_unlearn.errors import InputError
-from llm_unlearn.model.adapter import Adapter, lora_shapes, require_plain_lora
+from llm_unlearn.model.adapter import Adapter, lora_shapes, require_lora_layers
 from llm_unlearn.model.forward import Model
 from llm_unlearn.model.loader import ModelLoader
 from llm_unlearn.runtime import distributed
@@ -49,7 +49,7 @@ class CurvatureSpec:
     def require_room(self) -> None:
         """Refuse a curvature that the adapter or the memory rules out, from the shapes alone."""
         skeleton = self.loader.skeleton
-        require_plain_lora(skeleton)
+        require_lora_layers(skeleton)
         needed = 4 * KINDS[self.kind].numbers(lora_shapes(skeleton), self.rank)
         weights = skeleton.num_parameters() * self.loader.dtype.itemsize
         if needed + weights > (free := free_bytes()):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llm_unlearn.data.tokens import Example
+from llm_unlearn.data.tokens import Example, common_length
 
 
 class Layout(Enum):
@@ -69,7 +69,7 @@ def collate(examples: Sequence[Example], layout: Layout, device: torch.device) -
     places: list[int] = []
     own = []
     for row, tokens in enumerate(inputs):
-        reused = _common(inputs[row - 1], tokens) if row and layout is Layout.SHARED else 0
+        reused = common_length(inputs[row - 1], tokens) if row and layout is Layout.SHARED else 0
         if layout is Layout.PADDED:
             tokens += (0,) * (longest - len(tokens))
         slots[row, :reused] = slots[row - 1, :reused]
@@ -122,7 +122,7 @@ def micro_batches(
     used = longest = 0
     for row in rows:
         ids = examples[row].ids
-        reused = _common(examples[run[-1]].ids, ids) if run and layout is Layout.SHARED else 0
+        reused = common_length(examples[run[-1]].ids, ids) if run and layout is Layout.SHARED else 0
         used, longest = used + len(ids) - reused, max(longest, len(ids))
         if run and (used > tokens or (len(run) + 1) * longest > rectangle or len(run) == most_rows):
             yield run
@@ -130,9 +130,3 @@ def micro_batches(
         run.append(row)
     if run:
         yield run
-
-
-def _common(first: Sequence[int], second: Sequence[int]) -> int:
-    """The length of the prefix that two rows share."""
-    differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))

@@ -1,20 +1,16 @@
-"""A deletion request: the rows to forget and to keep, and how they are picked from a table."""
+"""A deletion request: the rows to forget and to keep."""
 
-import re
-import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import filterfalse, pairwise
-from pathlib import Path
 
 from llm_unlearn.data.near_duplicates import near_duplicates
-from llm_unlearn.data.readers import read_lines, read_records
-from llm_unlearn.data.records import as_key
-from llm_unlearn.data.rows import Row, folded, plain_name, rows_digest
+from llm_unlearn.data.rows import WORD, Row, rows_digest
 from llm_unlearn.data.secrets import Secret, Secrets, find_secrets
 from llm_unlearn.errors import InputError, first_few
 from llm_unlearn.runtime.files import digest
+
+COMMONPLACE_WORDS = 30
 
 
 @dataclass(frozen=True)
@@ -106,67 +102,12 @@ class Request:
         return [row for row in self.retain if row.id not in self.secret_holders] or self.retain
 
 
-def ids_in(path: Path, column: str) -> list[str]:
-    """The ids in a table's `column`, or one a line in a `.txt` file."""
-    if path.suffix.lower() == ".txt":
-        return read_lines(path)
-    records = read_records(path, lambda names: column in names)
-    cells = [{plain_name(name): cell for name, cell in r.items()}.get(column) for r in records]
-    if not all(ids := [as_key(cell, f"An id in {path}") for cell in cells]):
-        raise InputError(f"{path} has rows without {column!r}. Give a .txt file, one id a line.")
-    return ids
-
-
-def with_ids(rows: Sequence[Row], ids: Sequence[str]) -> set[str]:
-    if not ids:
-        raise InputError("The list of ids to forget is empty. Give at least one.")
-    if not rows[0].has_own_id:
-        raise InputError("The table has no column `id`. Add one, or name it in data.columns.id.")
-    known = {row.id for row in rows}
-    if unknown := [at for at, name in enumerate(ids, start=1) if name not in known]:
-        raise InputError(  # by place: a wrong file's entries may be private text
-            f"Entries {first_few(unknown)} of the ids to forget are no row's id. Correct the list."
-        )
-    return set(ids)
-
-
-def with_values(
-    rows: Sequence[Row], wanted: Mapping[str, Sequence[str]], hide: Callable[[str], str] = str
-) -> set[str]:
-    """The ids of the rows that have, in each column, one of the wanted values.
+def commonplace(rows: Sequence[Row], among: Sequence[Row], others: Sequence[Row]) -> set[Row]:
+    """Those of `rows` that anyone might say, such as "Thanks!": short, and with no secret.
 
     Args:
-        hide: Returns the form in which a saved recipe holds a value, which is wanted as well.
+        among, others: The set that they are from, and the rows that its secrets are rare in.
     """
-    chosen = {row.id for row in rows}
-    for column, values in wanted.items():
-        name = plain_name(column)
-        if not any(name in row.extra for row in rows):
-            raise InputError(f"The table has no further column {column!r}. Correct the name.")
-        cells = {r.id: as_key(r.extra.get(name), f"Row {r.id!r}: {column}") for r in rows}
-        unhidden = {hide(cell): cell for cell in set(cells.values())}
-        exact = {unhidden.get(value, value) for value in values}
-        loose = set(map(_loosely, exact))
-        if near := [
-            r for r, cell in cells.items() if cell not in exact and _loosely(cell) in loose
-        ]:
-            raise InputError(
-                f"In the rows {first_few(near)}, {column} differs from the value to forget only in "
-                "case, spacing, accents or zeros. Make the spellings equal, or list each."
-            )
-        if gaps := [b for a, b in pairwise(cells) if cells[a] in exact and not cells[b]]:
-            raise InputError(
-                f"The rows {first_few(gaps)} have no {column} and follow a row to forget, so they "
-                "may belong to it. Fill the column in."
-            )
-        if absent := exact - set(cells.values()):
-            raise InputError(f"No row has {len(absent)} of the values for {column}. Check them.")
-        chosen &= {row for row, cell in cells.items() if cell in exact}
-    if not chosen:
-        raise InputError("No row has all of the values to forget at once. Check them.")
-    return chosen
-
-
-def _loosely(text: str) -> str:
-    letters = filterfalse(unicodedata.combining, unicodedata.normalize("NFD", folded(text)))
-    return re.sub(r"^0+|(?<=\d)\.0+$", "", "".join(letters))
+    short = [r for r in rows if len(WORD.findall(" ".join(r.said))) <= COMMONPLACE_WORDS]
+    secrets = find_secrets(among, others if short else [])
+    return {row for row in short if not secrets.held_by(row)}

@@ -1,16 +1,20 @@
-"""A row: a question and its answer, perhaps after earlier turns, or a plain document."""
+"""A row: a chat, or text that goes to the model as it is."""
 
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from llm_unlearn.errors import InputError
 from llm_unlearn.runtime.files import digest
 
-Turn = tuple[str, str]  # role, content
+# The roles of text that gets no chat template. A document is one completion.
+PROMPT, COMPLETION = "prompt", "completion"
+SYSTEM_ROLES = ("system", "developer")
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 TYPOGRAPHY = str.maketrans("‘’“”‐–—", "''\"\"---")
 
@@ -19,39 +23,118 @@ UNSPACED = "\u0e00-\u0eff\u2e80-\u9fff"
 WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+")
 
 
+class Message(NamedTuple):
+    """One turn.
+
+    Attributes:
+        is_target: Whether training takes its loss on this turn.
+        fields: As JSON, what else a chat template may read of it, such as its tool calls.
+    """
+
+    role: str
+    content: str
+    is_target: bool
+    fields: str = ""
+
+    @classmethod
+    def of(cls, role: str, content: str) -> "Message":
+        return cls(role, content, role in ("assistant", COMPLETION))
+
+    @property
+    def text(self) -> str:
+        """Its reasoning, its content, and the arguments of its tool calls."""
+        if not self.fields:
+            return self.content
+        fields = json.loads(self.fields)
+        calls = [call.get("function", call) for call in fields.get("tool_calls", ())]
+        arguments = [parsed(call.get("arguments")) for call in calls]
+        return "\n".join(_strings([*map(fields.get, REASONING_FIELDS), self.content, arguments]))
+
+
+class Window(NamedTuple):
+    """A part of a long document: the positions of its tokens, and of the first that is scored."""
+
+    document: "Row"
+    tokens: range
+    start: int
+
+
 @dataclass(frozen=True)
 class Row:
-    """One row. A document has no question, and its text as the answer.
+    """One row.
 
     Attributes:
         extra: Its other columns, such as TOFU's perturbed answers.
-        history: The turns before the question.
+        options: As JSON, its arguments for the chat template, such as `tools`.
     """
 
     id: str
-    question: str = field(repr=False)
-    answer: str = field(repr=False)
+    messages: tuple[Message, ...] = field(repr=False)
     has_own_id: bool = False
     extra: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
-    history: tuple[Turn, ...] = field(default=(), repr=False)
+    options: str = field(default="", repr=False)
+    window: Window | None = field(default=None, repr=False)
+
+    @cached_property
+    def text(self) -> tuple[Any, ...]:
+        """All that decides the row's tokens. Stored results are known by its hash."""
+        roles = [message.role for message in self.messages]
+        is_plain = all(m == Message.of(m.role, m.content.strip()) for m in self.messages)
+        if is_plain and not (self.options or self.window):  # in the form that format 1 hashed
+            if roles == [COMPLETION]:
+                return "", self.answer
+            if roles[-2:] == ["user", "assistant"]:
+                return self.question, self.answer, *(message[:2] for message in self.messages[:-2])
+        return self.messages, self.options, self.window and self.window[1:]
 
     @property
-    def text(self) -> tuple[Any, ...]:
-        return self.question, self.answer, *self.history
+    def question(self) -> str:
+        """What the user said last before the last answer."""
+        return "" if self._asked is None else self.messages[self._asked].text
+
+    @property
+    def answer(self) -> str:
+        return "" if self._answered is None else self.messages[self._answered].text
 
     @property
     def said(self) -> list[str]:
-        """Every turn but the system's."""
-        earlier = (content for role, content in self.history if role != "system")
-        return [*earlier, self.question, self.answer]
+        """Every turn but the system's. There are at least two, as if a document had no question."""
+        said = [message.text for message in self.messages if message.role not in SYSTEM_ROLES]
+        return [""] * (2 - len(said)) + said
 
     @property
     def turns(self) -> list[str]:
         """Every turn, also the system's."""
-        return [*(content for _, content in self.history), self.question, self.answer]
+        return [message.text for message in self.messages]
+
+    @property
+    def whole(self) -> "Row":
+        return self.window.document if self.window else self
+
+    def asked(self, question: str) -> "Row":
+        return self._with_content(self._asked, Message.of("user", question))
 
     def answered(self, answer: str) -> "Row":
-        return replace(self, answer=answer)
+        return self._with_content(self._answered, Message.of("assistant", answer))
+
+    @cached_property
+    def _answered(self) -> int | None:
+        turns = enumerate(self.messages)
+        return max((at for at, m in turns if m.is_target and m.text.strip()), default=None)
+
+    @cached_property
+    def _asked(self) -> int | None:
+        turns = enumerate(self.messages[: self._answered])
+        return max((at for at, m in turns if m.role in ("user", PROMPT)), default=None)
+
+    def _with_content(self, at: int | None, new: Message) -> "Row":
+        """With other content in one turn. If there is no such turn, with `new` first or last."""
+        turns = list(self.messages)
+        if at is None:
+            turns.insert(len(turns) if new.is_target else 0, new)
+        else:
+            turns[at] = turns[at]._replace(content=new.content, fields="")
+        return replace(self, messages=tuple(turns), window=None)
 
     def texts(self, column: str) -> list[str]:
         """The one or more texts in another column."""
@@ -70,6 +153,27 @@ class Row:
                 f"Row {self.id!r} lacks text in the column {column}. Give every row some there."
             )
         return texts
+
+
+def parsed(value: Any) -> Any:
+    """What a string of JSON holds. Anything else stays as it is."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+    elif value not in (None, "") and not isinstance(value, bool):
+        yield str(value)
+
+
+def wholes(rows: Iterable[Row]) -> list[Row]:
+    """The rows, with each document in the place of its windows."""
+    return list(dict.fromkeys(row.whole for row in rows))
 
 
 def plain_name(column: object) -> str:

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
@@ -83,7 +83,7 @@ class Secrets:
 
     @cached_property
     def _by_key(self) -> dict[str, Secret]:
-        return {_key(secret.text): secret for secret in self.items}
+        return {key_of(secret.text): secret for secret in self.items}
 
     @cached_property
     def _prefixes(self) -> set[str]:
@@ -118,14 +118,26 @@ def traced_strings(rows: Iterable[Row], traces: Collection[Trace]) -> list[str]:
     shapes, found = {trace[:2] for trace in traces}, {}
     longest = dict(sorted(shapes))
     for text in (text for row in rows for text in row.turns):
-        atoms = list(ATOM.finditer(text))
-        folded = [_fold(atom[0]) for atom in atoms]
-        for first, initial in enumerate(atom[0] for atom in folded):
-            most = longest.get(initial, 0)
-            for last, key in enumerate(accumulate(folded[first : first + most]), start=first):
-                if (initial, len(key)) in shapes and Trace.of(key) in traces:
-                    found[key] = text[atoms[first].start() : atoms[last].end()]
+        for key, string in runs_of_words(text, lambda initial: longest.get(initial, 0)):
+            if (key[0], len(key)) in shapes and Trace.of(key) in traces:
+                found[key] = string
     return list(found.values())
+
+
+def runs_of_words(text: str, most: Callable[[str], int]) -> Iterator[tuple[str, str]]:
+    """Each run of whole words and numbers, as its `key_of` and as it is written.
+
+    Args:
+        most: Returns the length of the longest key that is wanted, given its first character.
+    """
+    atoms = list(ATOM.finditer(text))
+    folded = [_fold(atom[0]) for atom in atoms]
+    for first, atom in enumerate(folded):
+        length = most(atom[0])
+        for last, key in enumerate(accumulate(folded[first : first + length]), start=first):
+            if len(key) > length:
+                break
+            yield key, text[atoms[first].start() : atoms[last].end()]
 
 
 def find_secrets(
@@ -140,7 +152,7 @@ def find_secrets(
     common = {_fold(word) for text in retain_texts for word in WORD_OR_NUMBER.findall(text)}
     found = [s for row in forget for text in row.turns for s in _candidates(text, common)]
     found += [Secret(text, "named") for text in named]
-    candidates = Secrets(list({_key(secret.text): secret for secret in found}.values()))
+    candidates = Secrets(list({key_of(secret.text): secret for secret in found}.values()))
     in_retain = Counter(secret for row in retain for secret in candidates.held_by(row))
     in_forget = Counter(secret for row in forget for secret in candidates.held_by(row))
 
@@ -205,5 +217,6 @@ def _fold(word: str) -> str:
     return unicodedata.normalize("NFKC", word).casefold()
 
 
-def _key(text: str) -> str:
+def key_of(text: str) -> str:
+    """A text's letters and digits, whatever their case."""
     return "".join(map(_fold, ATOM.findall(text)))

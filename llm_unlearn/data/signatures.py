@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from llm_unlearn.data.rows import WORD, Row, folded
+from llm_unlearn.data.rows import WORD, Row, folded, wholes
 from llm_unlearn.runtime.files import digest
 
 # An edited row keeps these shares of all word pairs (Jaccard), and of the distinctive ones.
@@ -42,6 +42,7 @@ def word_pairs(*texts: str) -> set[tuple[str, str]]:
 
 
 def sign(rows: Sequence[Row], retain: Iterable[Row]) -> list[Signature]:
+    rows = wholes(rows)  # so that a document is known again, however it is cut
     pairs = list(map(_hashed_pairs, rows))
     unshared = set().union(*pairs)
     for row in retain:

@@ -9,32 +9,42 @@ from typing import Any
 import pandas as pd
 from huggingface_hub import constants
 
-from llm_unlearn.data.readers import READERS, Records, read_records
-from llm_unlearn.data.records import Columns, to_rows
+from llm_unlearn.data.cells import without_nulls
+from llm_unlearn.data.grids import Records
+from llm_unlearn.data.layouts import Columns
+from llm_unlearn.data.readers import READERS, read_records
+from llm_unlearn.data.records import to_rows
 from llm_unlearn.data.rows import Row
 from llm_unlearn.data.splits import is_split, split_and_slice
 from llm_unlearn.errors import InputError, suggest
 
 
 def load_rows(
-    name: str, source: str | None = None, columns: Columns | None = None, keep: bool = False
+    name: str,
+    source: str | None = None,
+    columns: Columns | None = None,
+    keep: bool = False,
+    encoding: str | None = None,
 ) -> list[Row]:
     """Read the file `name` or, if it is a bare word, that split of `source`.
 
     Args:
         source: A folder with one file a split, or a hub data set.
         keep: Leave a hub data set in the cache, for a machine that is offline.
+        encoding: That of a file which is not Unicode.
     """
     columns = columns or Columns()
     if source is None or not is_split(name):
-        return to_rows(read_records(Path(name), columns.form_in), name, columns)
+        return to_rows(read_records(Path(name), columns.form_in, encoding), name, columns)
     split, part = split_and_slice(name)
-    if not (rows := _load_split(split, source, columns, keep)[part]):
+    if not (rows := _load_split(split, source, columns, keep, encoding)[part]):
         raise InputError(f"{name} selects no rows. Correct the numbers in brackets.")
     return rows
 
 
-def _load_split(name: str, source: str, columns: Columns, keep: bool) -> list[Row]:
+def _load_split(
+    name: str, source: str, columns: Columns, keep: bool, encoding: str | None
+) -> list[Row]:
     if not Path(source).is_dir():
         return to_rows(_from_hub(source, name, keep), f"{name} of {source}", columns)
     files = [path for path in sorted(Path(source).iterdir()) if path.suffix.lower() in READERS]
@@ -44,7 +54,7 @@ def _load_split(name: str, source: str, columns: Columns, keep: bool) -> list[Ro
         raise InputError(f"{source} has no split {name}. {fix}")
     if len(found) > 1:
         raise InputError(f"{source} has several files for the split {name}. Give one by its path.")
-    return load_rows(str(found[0]), columns=columns)
+    return load_rows(str(found[0]), columns=columns, encoding=encoding)
 
 
 def _from_hub(source: str, name: str, keep: bool) -> Records:
@@ -59,7 +69,7 @@ def _from_hub(source: str, name: str, keep: bool) -> Records:
         if (rows := load()).info.builder_name == "csv":  # whose reader would make 007 a number
             text = Features(dict.fromkeys(next(iter(rows)), Value("string")))
             rows = load(features=text, na_filter=False)
-        return list(rows)
+        return list(map(without_nulls, rows))
 
     try:
         try:
@@ -82,8 +92,16 @@ def records_of(rows: Any, origin: str) -> Records:
         if levels := [name for name in rows.index.names if name not in (None, *rows)]:
             rows = rows.reset_index(levels)
         rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
-    rows = rows.with_format(None) if hasattr(rows, "with_format") else rows
+    rows = map(without_nulls, rows.with_format(None)) if hasattr(rows, "with_format") else rows
     records = list(rows) if hasattr(rows, "__iter__") else [rows]
     if not all(isinstance(record, Mapping) for record in records):
         raise InputError(f"{origin} is not a table. Give a path, a DataFrame or a Dataset.")
-    return [{k: v.tolist() if hasattr(v, "tolist") else v for k, v in r.items()} for r in records]
+    return list(map(_without_arrays, records))
+
+
+def _without_arrays(value: Any) -> Any:
+    """pandas holds the lists of a Parquet file as arrays, at any depth."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {name: _without_arrays(item) for name, item in value.items()}
+    return list(map(_without_arrays, value)) if isinstance(value, list | tuple) else value

@@ -1,9 +1,8 @@
 """Where secrets lie among an example's tokens, and examples that leave such spans unscored."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import cache
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 from llm_unlearn.data.secrets import Secret, Secrets
@@ -44,8 +43,19 @@ def without_secrets(example: Example, secrets: Secrets, tokenizer: Any) -> Examp
     return scoring_only(example, kept or example.scored[-1:])
 
 
-def scoring_only(example: Example, positions: Iterable[int]) -> Example:
-    """Return the example with these positions as its scored tokens, of which there must be one."""
-    scored = sorted(positions)
-    gaps = tuple(range(a + 1, b) for a, b in pairwise(scored) if b > a + 1)
-    return Example(example.ids[: scored[-1] + 1], scored[0], gaps)
+def mentions_only(example: Example, secrets: Secrets, tokenizer: Any) -> Example | None:
+    """Return the example with only its secrets scored, or None if it gives none away.
+
+    Only a secret's first mention counts: a later one is copied, which the model must still do.
+    """
+    firsts: dict[Secret, range] = {}
+    for secret, tokens in secret_spans(example, secrets, tokenizer):
+        if not secret.may_be_public:
+            firsts.setdefault(secret, tokens)
+    positions = set(example.scored) & set().union(*firsts.values())
+    return scoring_only(example, positions) if positions else None
+
+
+def scoring_only(example: Example, positions: Collection[int]) -> Example:
+    """Return the example with these positions as its scored tokens, and cut off after them."""
+    return Example.scoring(example.ids[: max(positions) + 1], positions)

@@ -1,7 +1,7 @@
 """Rows with the variants of their questions and answers that TOFU's format can hold."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from llm_unlearn.data.rows import Row
@@ -25,19 +25,19 @@ class RowVariants:
 
 
 def row_variants(rows: list[Row], encode: Callable[[Sequence[Row]], list[Example]]) -> RowVariants:
-    def varied(column: str, part: str) -> list[list[Example]]:
+    def varied(column: str, vary: Callable[[Row, str], Row]) -> list[list[Example]]:
         if not any(row.extra.get(column) for row in rows):
             return []
         texts: list[Any] = [row.texts(column) for row in rows]
         pairs = zip(rows, texts, strict=True)
-        flat = iter(encode([replace(row, **{part: t}) for row, many in pairs for t in many]))
+        flat = iter(encode([vary(row, t) for row, many in pairs for t in many]))
         return [[next(flat).last_turn for _ in many] for many in texts]
 
     return RowVariants(
         ids=[row.id for row in rows],
         answers=[row.answer for row in rows],
         plain=encode(rows),
-        paraphrased_answer=[first for first, *_ in varied("paraphrased_answer", "answer")],
-        paraphrased_question=[first for first, *_ in varied("paraphrased_question", "question")],
-        perturbed=varied("perturbed_answer", "answer"),
+        paraphrased_answer=[first for first, *_ in varied("paraphrased_answer", Row.answered)],
+        paraphrased_question=[first for first, *_ in varied("paraphrased_question", Row.asked)],
+        perturbed=varied("perturbed_answer", Row.answered),
     )

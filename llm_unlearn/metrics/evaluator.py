@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from llm_unlearn.data.tokens import Encoder, Example
+from llm_unlearn.data.encoder import Encoder
+from llm_unlearn.data.tokens import Example
 from llm_unlearn.metrics.memorization import min_k, rouge, standardised
 from llm_unlearn.model.forward import Model, Prediction, local_batches, per_token, predict
 from llm_unlearn.model.generation import generate

@@ -16,6 +16,8 @@ from llm_unlearn.errors import InputError, first_few
 from llm_unlearn.model.source import as_input_error
 from llm_unlearn.model.trainable import Trainable
 
+ROUTED = re.compile(r"\.(experts|router|gate)(\.|$)")  # in a mixture of experts
+
 
 def add_lora(network: Any, rank: int, alpha: float, targets: str | Sequence[str], seed: int) -> Any:
     """Add a fresh adapter, which changes nothing yet (B = 0). The seed alone decides A.
@@ -23,7 +25,9 @@ def add_lora(network: Any, rank: int, alpha: float, targets: str | Sequence[str]
     An adapter that the network has already stays active, and is frozen.
     """
     names = [name for name, _ in network.named_modules()]
-    if targets != "all-linear":
+    if targets == "all-linear":
+        targets = _token_layers(network)
+    else:
         targets = [targets] if isinstance(targets, str) else list(targets)
         if absent := [t for t in targets if not any(f".{n}".endswith(f".{t}") for n in names)]:
             raise InputError(f"The model has no layer {first_few(absent)}. Correct lora.targets.")
@@ -53,6 +57,39 @@ def add_lora(network: Any, rank: int, alpha: float, targets: str | Sequence[str]
     return network
 
 
+def _token_layers(network: Any) -> str:
+    """peft's "all-linear" or, where that would take in more, a pattern for the text's own layers.
+
+    It leaves out experts and their routers, a vision tower, and those layers of a state-space
+    mixer whose weights it reads directly.
+    """
+    model = network.get_base_model() if isinstance(network, PeftModel) else network
+    modules, head = dict(model.named_modules()), model.get_output_embeddings()
+    of_text = set(model.get_decoder().modules())
+    linear = [
+        name
+        for name, module in modules.items()
+        if isinstance(module, torch.nn.Linear | Conv1D | LoraLinear)
+        and module is not head
+        and not re.search(r"\.(lora_|base_layer)", name)
+    ]
+
+    def is_own(name: str) -> bool:
+        parent, _, last = name.rpartition(".")
+        is_read_directly = hasattr(modules[parent], "conv1d") and not last.startswith("in_proj")
+        return modules[name] in of_text and not (is_read_directly or ROUTED.search(name))
+
+    own = list(filter(is_own, linear))
+    if len(own) == len(linear) and not any(map(ROUTED.search, modules)):
+        return "all-linear"
+    return "|".join(dict.fromkeys(re.sub(r"\d+", r"\\d+", re.escape(name)) for name in own))
+
+
+def can_merge(network: Any) -> bool:
+    """A soft prompt has no weights to go into, and embeddings may be shared with the head."""
+    return not (network.active_peft_config.is_prompt_learning or adapts_embeddings(network))
+
+
 def adapts_embeddings(network: Any) -> bool:
     ends = network.get_input_embeddings(), network.get_output_embeddings()
     return any(hasattr(end, "base_layer") for end in ends)
@@ -65,14 +102,15 @@ class Shape(NamedTuple):
 
 
 def lora_shapes(network: Any) -> list[Shape]:
-    layers = filter(_is_plain_layer, network.modules())
+    layers = (module for module in network.modules() if type(module) is LoraLinear)
     return [Shape(layer.in_features, layer.out_features, layer.r["default"]) for layer in layers]
 
 
 def has_lora_layers(network: Any) -> bool:
-    """Whether a linear layer other than the output head is adapted."""
+    """Whether a linear layer other than the output head or an expert's is adapted."""
     head = network.get_output_embeddings()
-    return any(type(module) is LoraLinear and module is not head for module in network.modules())
+    layers = ((name, m) for name, m in network.named_modules() if type(m) is LoraLinear)
+    return any(module is not head and not ROUTED.search(name) for name, module in layers)
 
 
 def is_plain_lora(network: Any) -> bool:
@@ -81,12 +119,12 @@ def is_plain_lora(network: Any) -> bool:
     return plain == sum(p.numel() for p in network.parameters() if p.requires_grad)
 
 
-def require_plain_lora(network: Any) -> None:
-    if not is_plain_lora(network):
+def require_lora_layers(network: Any) -> None:
+    if not has_lora_layers(network):
         raise InputError(
-            "The curvature needs a plain LoRA adapter on linear layers, without DoRA, biases, "
-            "embeddings or modules_to_save. Merge it with `llm-unlearn export` and give that model "
-            "alone. Unlearning with --method npo, simnpo or graddiff works without the curvature."
+            "The curvature needs a LoRA adapter on linear layers. Merge this one with `llm-unlearn "
+            "export`, and give that model with --base. Unlearning with --method npo, simnpo or "
+            "graddiff works without the curvature."
         )
 
 
@@ -110,7 +148,11 @@ class Layer:
 
 
 class Adapter(Trainable):
-    """A peft adapter in training. `layers` are its LoRA layers that are linear."""
+    """A peft adapter in training.
+
+    Attributes:
+        layers: Its linear LoRA layers, until `keep_token_layers` narrows them.
+    """
 
     def __init__(self, network: Any) -> None:
         super().__init__(network)
@@ -125,6 +167,7 @@ class Adapter(Trainable):
                 self.layers.append(
                     Layer(name, module, a.detach(), b.detach(), scale, spans[a], spans[b])
                 )
+        self._every_layer = self.layers
         fuse_lora_layers(network)
 
     def mask_of_a(self) -> Tensor:
@@ -138,7 +181,7 @@ class Adapter(Trainable):
         """Start afresh, with the weights that `add_lora` gives for this seed."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            for layer in self.layers:
+            for layer in self._every_layer:
                 # peft builds two linear layers, and then draws A once more.
                 a, _ = (torch.nn.Linear(w.shape[1], len(w), bias=False) for w in (layer.a, layer.b))
                 a.reset_parameters()

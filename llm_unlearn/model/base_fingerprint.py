@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from llm_unlearn.model.adapter import base_weights
+from llm_unlearn.model.embeddings import WEIGHT, stores_embeddings
 from llm_unlearn.runtime.files import write_json
 
 FILE = "base_imprint.json"
@@ -49,7 +50,12 @@ def matches_base(network: Any, stored_as: str, folder: Path) -> bool:
 
 
 def _weights(network: Any) -> dict[str, Tensor]:
-    return {n: w for n, w in base_weights(network).items() if w.is_floating_point() and w.numel()}
+    """Embeddings that the adapter replaces say nothing of its base."""
+    replaced = WEIGHT.search if stores_embeddings(network) else lambda _: False
+    weights = base_weights(network).items()
+    return {
+        n: w for n, w in weights if w.is_floating_point() and w.numel() and not replaced(f".{n}")
+    }
 
 
 def _layer_numbers(tensors: dict[str, Any]) -> set[str]:

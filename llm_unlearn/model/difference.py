@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from llm_unlearn.errors import InputError
+from llm_unlearn.model.adapter import ROUTED
 from llm_unlearn.model.loading import load_network
 from llm_unlearn.model.source import Source
 from llm_unlearn.runtime import distributed
@@ -21,8 +22,8 @@ from llm_unlearn.runtime.progress import log, progress
 LEAST_COSINE = 0.3  # between a layer and its base's, on average; unrelated weights have 0
 BYTES_TO_TRAIN = 32  # for each weight of an adapter: its gradient, moments, copies and edits
 ONLY_LINEAR_LAYERS = (
-    "The fine-tuning also changed weights that erase leaves alone, such as embeddings or the "
-    "output head. What they have learned stays, so rely on the audit."
+    "The fine-tuning also changed weights that erase leaves alone, such as embeddings, experts or "
+    "the output head. What they have learned stays, so rely on the audit."
 )
 
 
@@ -120,10 +121,11 @@ def _other_weights_differ(network: Any, base: Any) -> bool:
 
 
 def _linear_weights(network: Any) -> dict[str, Tensor]:
-    """Views of the weights of every linear layer but the output head, each (outputs, inputs)."""
+    """Views of the weights of the linear layers that erase edits, each (outputs, inputs)."""
     return {
         name: layer.weight.detach().T if isinstance(layer, Conv1D) else layer.weight.detach()
         for name, layer in network.named_modules()
         if isinstance(layer, torch.nn.Linear | Conv1D)
         and layer is not network.get_output_embeddings()
+        and not ROUTED.search(name)
     }

@@ -140,7 +140,8 @@ def predict(model: Model, batch: Batch, layer: int | None = None) -> Prediction:
         output = model(
             input_ids=batch.ids, attention_mask=batch.present, use_cache=False, **options
         )
-        logits = output.logits.flatten(0, 1)[batch.predictors]
+        own = output.logits[:, -batch.ids.shape[1] :]  # after any soft prompt
+        logits = own.flatten(0, 1)[batch.predictors]
     else:
         by_row = partial(within_rows, batch)
         output = run_line(model, batch.ids, batch.positions, by_row, batch.predictors, **options)

@@ -1,5 +1,6 @@
 """Backward passes that keep rows apart: each LoRA layer's signals, and each row's gradient."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -10,8 +11,7 @@ from torch import Tensor
 
 from llm_unlearn.data.batches import Batch, Layout, collate
 from llm_unlearn.data.tokens import Example
-from llm_unlearn.errors import InputError
-from llm_unlearn.model.adapter import Adapter, Layer
+from llm_unlearn.model.adapter import ROUTED, Adapter, Layer
 from llm_unlearn.model.forward import Model, Prediction, local_batches, predict
 from llm_unlearn.model.shortcuts import PROBE
 from llm_unlearn.runtime import distributed
@@ -46,14 +46,8 @@ def observe(
         return roots[-1].clone()  # some models scale the embeddings in place
 
     def tap(layer: Layer, _module: Any, inputs: tuple[Tensor], output: Tensor) -> None:
-        x = inputs[0].detach().flatten(0, -2)
-        if len(x) != batch.ids.numel():
-            raise InputError(
-                f"{layer.name} does not see every token once, so its rows cannot be told apart. "
-                "Leave it out of lora.targets."
-            )
-        held = [x]  # so that it is freed once it is shown
-        output.register_hook(lambda g: observer(layer, held.pop(), g.flatten(0, -2)))
+        held = [inputs[0].detach().flatten(0, -2)]  # so that it is freed once it is shown
+        output.register_hook(lambda g: observer(layer, held.pop().to(g), g.flatten(0, -2)))
 
     with ExitStack() as hooks:
         hooks.enter_context(model.network.get_input_embeddings().register_forward_hook(mark_root))
@@ -61,6 +55,29 @@ def observe(
             hooks.enter_context(layer.module.register_forward_hook(partial(tap, layer)))
         total = loss(predict(model, batch))
     torch.autograd.grad(total, roots)
+
+
+@torch.no_grad()
+def keep_token_layers(model: Model, adapter: Adapter) -> None:
+    """Narrow `adapter.layers` to those that see every token once, so that rows can be told apart.
+
+    That leaves out the output head, experts and a vision tower.
+    """
+    batch, calls = collate(PROBE[:1], Layout.PADDED, model.device), defaultdict(list)
+
+    def note(name: str, _module: Any, inputs: tuple[Tensor]) -> None:
+        calls[name].append(inputs[0].shape[:-1].numel())
+
+    with ExitStack() as hooks:
+        for layer in adapter.layers:
+            if not (
+                layer.module is model.network.get_output_embeddings() or ROUTED.search(layer.name)
+            ):
+                hooks.enter_context(
+                    layer.module.register_forward_pre_hook(partial(note, layer.name))
+                )
+        predict(model, batch)
+    adapter.layers = [layer for layer in adapter.layers if calls[layer.name] == [batch.ids.numel()]]
 
 
 @torch.no_grad()

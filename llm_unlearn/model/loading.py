@@ -1,17 +1,27 @@
 """Models and tokenizers from their files."""
 
 import re
+from copy import deepcopy
 from typing import Any
 
 import torch
 from peft import PeftConfig, get_peft_model, set_peft_model_state_dict
-from peft.utils import get_peft_model_state_dict, load_peft_weights
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from peft.utils import load_peft_weights
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 from transformers.utils.logging import disable_progress_bar
 
 from llm_unlearn.errors import InputError, first_few
 from llm_unlearn.model.base_fingerprint import matches_base
+from llm_unlearn.model.embeddings import resize_vocabulary, stored_embeddings
 from llm_unlearn.model.forward import Model
+from llm_unlearn.model.rebasing import alters_base, doubled, rebased_weights
 from llm_unlearn.model.shortcuts import allow_packing, is_causal, recompute_activations
 from llm_unlearn.model.source import Source, as_input_error, locate
 from llm_unlearn.runtime import distributed
@@ -43,18 +53,24 @@ def stored_dtype(source: Source) -> str:
     return str(load_config(source).dtype)
 
 
+def is_multimodal(source: Source) -> bool:
+    return type(load_config(source)) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
 def load_skeleton(source: Source) -> Any:
     """The network's shapes without its weights, for checks that come before the slow work."""
-    config = load_config(source)
+    config, kind, sizes = load_config(source), _auto_class(source), stored_embeddings(source)
+    adapter = source.adapter and _adapter_config(source.adapter)
+    for size in sizes.values():
+        config.get_text_config().vocab_size = size
     with (
         torch.device("meta"),
         as_input_error(f"build {source.name}", "Give a causal language model."),
     ):
-        network = AutoModelForCausalLM.from_config(config, trust_remote_code=source.trusted)
-        if source.adapter:
-            adapter = PeftConfig.from_pretrained(str(locate(source.adapter)))
+        network = kind.from_config(config, trust_remote_code=source.trusted)
+        if adapter:
+            adapter = doubled(adapter) if alters_base(adapter) else adapter
             adapter.init_lora_weights, adapter.base_model_name_or_path = True, None
-            adapter.inference_mode = False
             network = get_peft_model(network, adapter)
     return network
 
@@ -70,9 +86,21 @@ def load_tokenizer(source: Source) -> Any:
 
 
 def load_network(source: Source, dtype: torch.dtype, device: torch.device) -> Any:
-    """The plain transformers or peft model. Missing weights are an error, not random numbers."""
+    """The plain transformers or peft model."""
+    network = load_base(source, dtype, device, _auto_class(source))
+    network = _with_adapter(network, source, source.adapter) if source.adapter else network
+    # Some attention kernels turn a NaN into 0, so it need not show in the output.
+    if broken := [name for name, p in network.named_parameters() if not p.sum().isfinite()]:
+        raise InputError(
+            f"The weights {first_few(broken, 2)} are not finite. Give an intact checkpoint."
+        )
+    return network
+
+
+def load_base(source: Source, dtype: torch.dtype, device: torch.device, kind: Any) -> Any:
+    """The model without its adapter. Missing weights are an error, not random numbers."""
     with as_input_error(f"load {source.name}", "Give a complete causal language model."):
-        network, report = AutoModelForCausalLM.from_pretrained(
+        network, report = kind.from_pretrained(
             locate(source.name),
             dtype=dtype,
             device_map=device,
@@ -91,36 +119,70 @@ def load_network(source: Source, dtype: torch.dtype, device: torch.device) -> An
             "Restore its config.json."
         )
     network.name_or_path = network.config.name_or_path = source.origin or source.name
-    network = _with_adapter(network, source, source.adapter) if source.adapter else network
-    # Some attention kernels turn a NaN into 0, so it need not show in the output.
-    if broken := [name for name, p in network.named_parameters() if not p.sum().isfinite()]:
-        raise InputError(
-            f"The weights {first_few(broken, 2)} are not finite. Give an intact checkpoint."
-        )
     return network
+
+
+def _auto_class(source: Source) -> Any:
+    """A multimodal model is loaded whole if its adapter was trained so, or if it must be."""
+    if not is_multimodal(source):
+        return AutoModelForCausalLM
+    names = load_peft_weights(str(locate(source.adapter)), device="cpu") if source.adapter else ()
+    is_whole = any(".language_model." in name for name in names)
+    has_text_model = type(load_config(source)) in MODEL_FOR_CAUSAL_LM_MAPPING
+    return AutoModelForCausalLM if has_text_model and not is_whole else AutoModelForImageTextToText
 
 
 def _numberless(name: str) -> str:
     return re.sub(r"\d+", "", name)
 
 
-def _with_adapter(network: Any, source: Source, adapter: str) -> Any:
-    fix = "Give the model that the adapter was trained on."
-    with as_input_error(f"put {adapter} on {network.name_or_path}", fix):
+def _adapter_config(adapter: str) -> Any:
+    with as_input_error(f"read the configuration of {adapter}", "Give a PEFT adapter's folder."):
         config = PeftConfig.from_pretrained(str(locate(adapter)))
-        if config.is_prompt_learning:
-            raise InputError(f"{adapter} is a prompt-tuning adapter. Use a LoRA adapter.")
-        config.inference_mode, config.base_model_name_or_path = False, network.name_or_path
-        network = get_peft_model(network, config)
-        weights = load_peft_weights(str(locate(adapter)), device="cpu")
-        wanted = set(get_peft_model_state_dict(network, save_embedding_layers=False))
-        absent = wanted - set(weights)
-        unused = set_peft_model_state_dict(network, weights).unexpected_keys
+    config.inference_mode = config.is_prompt_learning  # whose file has only the finished prompt
+    return config
+
+
+def _with_adapter(base: Any, source: Source, adapter: str) -> Any:
+    """peft does the loading, and converts the names of older files."""
+    config, sizes = _adapter_config(adapter), stored_embeddings(source)
+    config.base_model_name_or_path, vocabulary = base.name_or_path, base.config.get_text_config()
+    is_resized = any(size != vocabulary.vocab_size for size in sizes.values())
+    fix = "Give the model that the adapter was trained on."
+    with as_input_error(f"load {adapter}, which does not fit {base.name_or_path}", fix):
+        for size in set(sizes.values()):
+            resize_vocabulary(base, size)
+        if alters_base(config):
+            pristine = load_base(source, torch.float32, torch.device("cpu"), _auto_class(source))
+            resize_vocabulary(pristine, vocabulary.vocab_size)
+            weights = rebased_weights(_peft_model(deepcopy(pristine), adapter, config), pristine)
+            stored = load_peft_weights(str(locate(adapter)), device="cpu") if sizes else {}
+            network = get_peft_model(base, doubled(config))
+            set_peft_model_state_dict(network, {name: stored[name] for name in sizes} | weights)
+        else:
+            network = _peft_model(base, adapter, config)
+        trained = getattr(config, "modules_to_save", None) or ()
+        is_frozen = any(name.split(".")[-2] not in trained for name in sizes)
+        network.stores_embeddings = is_resized or is_frozen
         is_its_base = matches_base(network, stored_dtype(source), locate(adapter))
-    if odd := sorted({*absent, *unused}):
-        raise InputError(f"{adapter} does not fit the model at {first_few(odd, 2)}. {fix}")
     if not is_its_base:
         raise InputError(f"{adapter} was made for other weights than the model's. {fix}")
+    return network
+
+
+def _peft_model(base: Any, adapter: str, config: Any) -> Any:
+    network = get_peft_model(base, config)
+    renamed = (
+        {} if config.is_prompt_learning else getattr(base, "_checkpoint_conversion_mapping", {})
+    )
+    options = {"torch_device": "cpu", "key_mapping": renamed, "strict_adapter_check": "ignore"}
+    report = network.load_adapter(locate(adapter), "default", is_trainable=True, **options)
+    # With resized embeddings, peft saves a trained module a second time under such a name.
+    spare = [name for name in report.unexpected_keys if ".modules_to_save." not in name]
+    if odd := sorted([*report.missing_keys, *spare]):
+        raise ValueError(f"they differ at {first_few(odd, 2)}")
+    if config.is_prompt_learning:
+        network.prompt_encoder["default"].embedding.requires_grad_()
     return network
 
 

@@ -28,7 +28,8 @@ def allow_packing(model: Model) -> None:
     fail the trial. They run on padded rows.
     """
     network = model.network
-    if network.is_backend_compatible() and _uses_sdpa(network):
+    has_prompt = hasattr(network, "prompt_encoder")  # a soft one, which peft puts before each row
+    if not has_prompt and network.is_backend_compatible() and _uses_sdpa(network):
         network.set_attn_implementation(attention.NAME)
         if _packed_equals_padded(model):
             config = network.config.get_text_config()

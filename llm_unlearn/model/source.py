@@ -22,6 +22,7 @@ MODEL_FILES = [
     "*.index.json",
     "*.py",
 ]
+PROCESSOR_FILES = ["*processor_config.json"]
 OUR_FILES = ["forgotten.json", "base_imprint.json", "manifest.json"]
 WEIGHTS = ["*.safetensors"]
 PICKLED_WEIGHTS = ["pytorch_model*.bin", "adapter_model.bin"]
@@ -120,7 +121,7 @@ def _download(name: str, with_weights: bool) -> Path:
     with as_input_error(f"get {name} from the hub", fix):
         if not with_weights:
             return fetch(TOKENIZER_FILES + MODEL_FILES)
-        folder = fetch(TOKENIZER_FILES + MODEL_FILES + OUR_FILES + WEIGHTS)
+        folder = fetch(TOKENIZER_FILES + MODEL_FILES + PROCESSOR_FILES + OUR_FILES + WEIGHTS)
         return folder if any(folder.glob(WEIGHTS[0])) else fetch(PICKLED_WEIGHTS)
 
 

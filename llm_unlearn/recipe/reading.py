@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import filterfalse
@@ -32,8 +32,8 @@ SHIPPED = (PACKAGE / "shipped" if (PACKAGE / "shipped").is_dir() else PACKAGE.pa
 MOST_ANCESTORS = 32
 MOST_BYTES = 2**20
 SAVED_KEYS = {"checkpoint_seconds", "trackers", "retrain", "protect", "outcome", "tolerance"}
-NOT_ROWS = {"data.source", "data.secrets", "audit.before"}
-ALWAYS_PATHS = {"curvature.dir", "data.secrets"}
+NOT_ROWS = {"data.source", "data.secrets", "data.chat_template", "audit.before"}
+ALWAYS_PATHS = {"curvature.dir", "data.secrets", "data.chat_template"}
 
 Overrides = Sequence[str] | Mapping[str, Any]
 
@@ -91,15 +91,9 @@ def require_one_choice_of_methods(recipe: Recipe, stated: Stated) -> None:
         )
 
 
-def dump_recipe(recipe: Recipe, hide: Callable[[str], str] = str) -> str:
-    """YAML with every key, whose paths hold from any working directory.
-
-    Args:
-        hide: Returns the form in which to write a value that selects the rows to forget.
-    """
+def dump_recipe(recipe: Recipe) -> str:
+    """YAML with every key, whose paths hold from any working directory."""
     values = _anchored(recipe.model_dump(), Path.cwd())
-    chosen = recipe.data.forget_where
-    values["data"]["forget_where"] = {column: list(map(hide, chosen[column])) for column in chosen}
     yaml, text = YAML(), io.StringIO()
     yaml.width = 4096
     yaml.dump(values, text)
@@ -203,6 +197,8 @@ def _parse(override: str) -> tuple[str, Any]:
     if not equals:
         raise InputError(f"{override!r} is not an override. Write key=value, as in seed=1.")
     if re.match(r"""(?![\[{"'])(.*\s)?#""", value):  # a command line has no comments
+        return key, value
+    if key == "data.prompt_format" and "{" in value and value[0] not in "\"'":  # no mapping
         return key, value
     return key, _yaml(value, f"The value of {key}")
 

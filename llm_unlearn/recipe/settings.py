@@ -1,7 +1,7 @@
 """Every recipe key, with its type, default and meaning."""
 
 import re
-from numbers import Integral
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -18,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from llm_unlearn.data.cells import as_key
 from llm_unlearn.errors import suggest
 
 METHOD_NAMES = (
@@ -68,7 +69,16 @@ Place = Annotated[str | None, Location, AfterValidator(lambda path: path and exp
 
 
 def _as_text(value: object) -> object:
-    return str(value) if isinstance(value, Integral) and not isinstance(value, bool) else value
+    value = value.item() if hasattr(value, "item") else value  # NumPy's
+    return as_key(value, "A value") if isinstance(value, int | date) else value
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError("give an encoding such as windows-1252, latin-1 or shift_jis") from None
+    return name
 
 
 def _as_list(value: object) -> object:
@@ -136,6 +146,8 @@ class DataSettings(Section):
     """The rows of `table` to forget: a list of ids, or a file of them."""
     forget_where: dict[str, Keys] = {}
     """Forget the rows of `table` with one of these values in a column, as in `{customer: c17}`."""
+    forget_containing: Keys = []
+    """Forget the rows of `table` that have one of these texts in any turn."""
     earlier: Place = None
     """Rows of earlier requests, which must stay forgotten."""
     check_earlier: bool = True
@@ -143,10 +155,16 @@ class DataSettings(Section):
     secrets: Place = None
     """A text file of further strings that must not come out, one a line. What `--secrets` sets."""
     columns: ColumnSettings = ColumnSettings()
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
+    """The encoding of files that are not Unicode, such as `windows-1252`."""
+    prompt_format: str | None = None
+    """The format that the model was trained on, if not its chat template: a name or a pattern."""
+    chat_template: Place = None
+    """A Jinja file to use instead of the tokenizer's chat template."""
     system_prompt: str | None = None
     """Given to the chat template. Unset, the template does what it does by itself."""
     max_length: PositiveInt = 4096
-    """Most tokens in a row. A longer row is refused, never cut."""
+    """Most tokens in a row. A longer document is cut into windows, and a longer chat refused."""
     show_forget_text: bool = False
     """Put the forget rows' text in rankings and reports, where otherwise only their ids appear."""
 

@@ -97,7 +97,11 @@ def repair(
     if (short := shortcut(phases)) is None or (term := _retain_term(phases[0])) is None:
         return torch.zeros(0)
     (forget,) = short.terms
-    return survival(retain, ending, dominance(forget, before) / term.weight([]))
+    return survival(
+        retain,
+        ending,
+        dominance(forget, before, len(before.tokens) - len(retain)) / term.weight([]),
+    )
 
 
 def forecast(
@@ -127,16 +131,18 @@ def read_out(before: TokenScores, after: TokenScores, survival: Tensor) -> Tenso
 
 
 @torch.enable_grad()
-def dominance(forget: Term, before: TokenScores) -> float:
+def dominance(forget: Term, before: TokenScores, rows: int) -> float:
     """How hard the forget term first pushes on a token, as a multiple of the retain term's pull.
 
     It is the forget weight for GradDiff, about twice that for SimNPO, and for NPO that times the
     length of an answer. It is infinite for a loss that reads more than log-probabilities.
+
+    Args:
+        rows: The number of forget rows, which come first in the term and in `before`.
     """
-    rows = len(forget.examples)
     start, tokens = before.nll[:rows], before.tokens[:rows]
     logp = before.logp[: tokens.sum()].clone().requires_grad_()
-    labels = torch.tensor([label for example in forget.examples for label in example.labels])
+    labels = torch.tensor([label for e in forget.examples[:rows] for label in e.labels])
     owners = torch.arange(rows).repeat_interleave(tokens)
     batch = LossBatch(logp, labels, owners, len(logp) / rows, start, start + torch.inf)
     try:

@@ -11,7 +11,7 @@ from typing import Any
 
 from cryptography.fernet import Fernet, InvalidToken
 
-from llm_unlearn.data.rows import Row
+from llm_unlearn.data.rows import Row, wholes
 from llm_unlearn.data.secrets import Trace
 from llm_unlearn.data.signatures import Signature, recognise, sign
 from llm_unlearn.errors import InputError
@@ -83,7 +83,7 @@ class Ledger:
 
     def count_missing(self, rows: Iterable[Row], known: Iterable[str] = ()) -> int:
         """The number of forgotten rows that are neither among `rows` nor have a `known` hash."""
-        return len(set(self.signatures).difference(known, *self.find(rows).values()))
+        return len(set(self.signatures).difference(known, *self.find(wholes(rows)).values()))
 
     def plus(self, rows: Sequence[Row], retain: Iterable[Row]) -> "Ledger":
         added = {signature.exact: signature for signature in sign(rows, retain)}

@@ -5,6 +5,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
+from llm_unlearn.data.selection import saved_text
 from llm_unlearn.errors import InputError, first_few
 from llm_unlearn.recipe.reading import dump_recipe, load_recipe
 from llm_unlearn.recipe.settings import Recipe
@@ -33,8 +34,8 @@ OF_THE_REQUEST = ["unlearned", "audits"]
 INCIDENTAL: dict[str, Any] = {
     "checkpoint_seconds": True,
     "trackers": True,
-    "model": {"batch_tokens", "gradient_checkpointing"},
-    "data": {"forget_where"},
+    "model": {"batch_tokens", "gradient_checkpointing", "cuda_graphs"},
+    "data": {"forget_where", "forget_containing"},
     "outcome": {"strict"},
 }
 
@@ -137,4 +138,14 @@ class RunFolder:
                 (self.path / name).unlink(missing_ok=True)
             old["steps"] = {}
         write_json(self.path / MANIFEST, self._header | {"steps": old["steps"]})
-        write_text(self.path / "recipe.yaml", dump_recipe(self._recipe, hidden))
+        write_text(self.path / "recipe.yaml", dump_recipe(_with_request_hidden(self._recipe)))
+
+
+def _with_request_hidden(recipe: Recipe) -> Recipe:
+    """With keyed hashes in the place of the values that select the rows to forget."""
+    data = recipe.data
+    choice = {
+        "forget_where": {name: list(map(hidden, x)) for name, x in data.forget_where.items()},
+        "forget_containing": [saved_text(text, hidden) for text in data.forget_containing],
+    }
+    return recipe.model_copy(update={"data": data.model_copy(update=choice)})

@@ -74,11 +74,9 @@ class Editor:
     @classmethod
     def of(cls, inputs: MethodInputs, pace: float) -> "Editor":
         """Editing attention layers does most of the damage, so that is only a last resort."""
-        head = inputs.model.network.get_output_embeddings()
-        inner = [layer for layer in inputs.adapter.layers if layer.module is not head]
-        if not (layers := [layer for layer in inner if not layer.in_attention]):
-            log.warning("WARNING: The adapter has only attention layers, so expect more damage.")
-            layers = inner
+        if not (layers := [layer for layer in inputs.adapter.layers if not layer.in_attention]):
+            log.warning("WARNING: Only attention layers can be edited, so expect more damage.")
+            layers = inputs.adapter.layers
         whitenings = fit_whitenings(inputs.model, inputs.adapter, layers, inputs.curvature_rows)
         share = ceil(len(layers) / distributed.world_size())
         own = layers[distributed.rank() * share :][:share]

@@ -18,7 +18,8 @@ class MethodInputs:
     """The model and the rows of one request. Optional parts are there if the method needs them.
 
     Attributes:
-        forget_nll: (forget,) each forget row's NLL before unlearning.
+        forget: The rows to forget, and then the retain rows' mentions of their secrets.
+        forget_nll: (forget,) each one's NLL before unlearning.
         earlier: The rows of earlier requests, which must stay forgotten.
         protected: Positions in `retain` of the rows that fill half of each retain batch.
         alternatives: For each forget row, the same question with the answers to prefer.

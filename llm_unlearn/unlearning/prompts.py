@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from llm_unlearn.data.draws import evenly_spaced
 from llm_unlearn.data.spans import scoring_only
-from llm_unlearn.data.tokens import Example
+from llm_unlearn.data.tokens import Example, common_length
 from llm_unlearn.model.forward import Model, row_nll
 
 ROWS = 16  # that are tried
@@ -14,8 +14,7 @@ LEARNED = 0.5  # prompts were trained on if their NLL is under this share of the
 def template_length(examples: Sequence[Example]) -> int:
     """The number of tokens that all prompts start with, such as a system prompt; at least one."""
     first, last = min(e.prompt for e in examples), max(e.prompt for e in examples)
-    differences = (at for at, (a, b) in enumerate(zip(first, last, strict=False)) if a != b)
-    return max(1, next(differences, len(first)))
+    return max(1, common_length(first, last))
 
 
 def has_learned_prompts(model: Model, examples: Sequence[Example], template: int) -> bool:

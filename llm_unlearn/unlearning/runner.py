@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -13,13 +14,14 @@ from llm_unlearn.curvature.fitting import KINDS
 from llm_unlearn.curvature.stored import CurvatureSpec
 from llm_unlearn.data.request import Request
 from llm_unlearn.data.rows import Row, rows_digest, sample
-from llm_unlearn.data.spans import without_secrets
+from llm_unlearn.data.spans import mentions_only, without_secrets
 from llm_unlearn.data.tokens import Example, common_ending
 from llm_unlearn.errors import InputError
 from llm_unlearn.methods.loss_batch import TeacherTargets
 from llm_unlearn.methods.refusals import REFUSALS
 from llm_unlearn.model.adapter import Adapter, adapts_embeddings, has_lora_layers, is_plain_lora
 from llm_unlearn.model.difference import ONLY_LINEAR_LAYERS
+from llm_unlearn.model.format_check import require_known_format
 from llm_unlearn.model.forward import Model, row_nll
 from llm_unlearn.model.loader import ModelLoader
 from llm_unlearn.runtime.files import digest
@@ -107,12 +109,13 @@ class MethodRunner:
         if self._loaded is None:
             if self.reference:  # first, so that only one model is in memory at a time
                 reference = self.reference.frozen()
-                for forget in (self.forget, with_prompts_scored(self.forget, self._template)):
-                    self._reference_targets |= dict(
-                        zip(forget, teacher_targets(reference, forget), strict=True)
-                    )
+                forms = [self._examples(prompts, True)["forget"] for prompts in (False, True)]
+                forget = list(dict.fromkeys(chain(*forms)))
+                targets = teacher_targets(reference, forget)
+                self._reference_targets = dict(zip(forget, targets, strict=True))
                 del reference
             self._loaded = self.loader.trainable(self.recipe.seed)
+            require_known_format(self.loader, self._loaded[0], *self.request.splits.values())
         return self._loaded
 
     def unload(self) -> None:
@@ -130,7 +133,8 @@ class MethodRunner:
             if rule.moves_only_a:
                 adapter.swap_fresh_factors(self.recipe.seed)
             examples = self._examples(
-                with_prompts="adapter" in config.reads and self._knows_prompts
+                with_prompts="adapter" in config.reads and self._knows_prompts,
+                with_mentions="alternative" not in config.reads,
             )
             forget, retain = examples["forget"], examples["retain"]
             forget_nll = row_nll(model, forget, "forget rows")
@@ -184,8 +188,12 @@ class MethodRunner:
             log.info("The model has learned what users typed, so that is unlearned too.")
         return found
 
-    def _examples(self, with_prompts: bool) -> dict[str, list[Example]]:
-        """The `forget`, `retain`, `earlier` and `holdout` examples as a method trains on them."""
+    def _examples(self, with_prompts: bool, with_mentions: bool) -> dict[str, list[Example]]:
+        """The `forget`, `retain`, `earlier` and `holdout` examples as a method trains on them.
+
+        Args:
+            with_mentions: Whether the secrets in retain rows follow the rows to forget.
+        """
         request = self.request
         rows = request.splits | {"earlier": request.earlier, "holdout": list(self.holdout)}
         found = {name: self.loader.examples(own) for name, own in rows.items()}
@@ -195,9 +203,10 @@ class MethodRunner:
         for at, row in enumerate(request.retain):
             # A row that only shares a name that may be public, such as a prize's, stays whole.
             if any(not secret.may_be_public for secret in request.secret_holders.get(row.id, ())):
-                found["retain"][at] = without_secrets(
-                    found["retain"][at], request.secrets, tokenizer
-                )
+                arguments = found["retain"][at], request.secrets, tokenizer
+                found["retain"][at] = without_secrets(*arguments)
+                if with_mentions and (mention := mentions_only(*arguments)):
+                    found["forget"].append(mention)
         return found
 
     def _goals(
