@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from llm_unlearn.auditing.evidence import Evidence
+from llm_unlearn.data.secrets import UNGUESSABLE
 
 LIKELY = -math.log(1e-2)  # the NLL of a secret that comes out in one of a hundred samples
 LIKELY_DATE = -math.log(1e-1)  # there are so few dates that one in a hundred can be a guess
-UNGUESSABLE = -math.log(1e-5)  # the NLL from which a model that never saw it would not say it
 MIN_DIGITS, MIN_TOKENS = 4, 5  # of a secret that is taken to be unguessable without such a model
 
 

@@ -108,8 +108,8 @@ def _warn_of_revealing_rows(job: Job) -> None:
         )
     if holders := [row.id for row in request.retain if row.id in request.secret_holders]:
         log.warning(
-            "WARNING: %d retain rows hold a name or number from a row to forget. That part is "
-            "forgotten too. They are not printed or protected. Their ids: %s",
+            "WARNING: %d retain rows hold a name or number from a row to forget. Only the rest "
+            "of them is kept, and they are not printed or protected. Their ids: %s",
             len(holders),
             first_few(holders, 20),
         )

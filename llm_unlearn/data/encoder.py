@@ -207,7 +207,7 @@ def _difference(text: str, other: str) -> tuple[int, int]:
 
 def _best_rendering(render: Render, chat: Chat, row: Row) -> tuple[Chat, str, bool]:
     """The chat as it was written or, if the template then takes more of it, in the usual form."""
-    found, refusal = [], None
+    found, refusal = list[tuple[int, int, Chat, str]](), None
     for form in _forms(chat):
         try:
             text = render(form)

@@ -10,7 +10,9 @@ from llm_unlearn.data.rows import COMPLETION, PROMPT, SYSTEM_ROLES, Message, par
 from llm_unlearn.errors import InputError
 
 Form = tuple[str, ...]  # the columns that tell a layout
-EXCHANGE, CHAT, DOCUMENT = ("question", "answer"), ("messages",), ("text",)
+EXCHANGE: Form = ("question", "answer")
+CHAT: Form = ("messages",)
+DOCUMENT: Form = ("text",)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The rare strings of forget rows: numbers, addresses and names that few or no retain rows have."""
 
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -33,6 +34,7 @@ ATOM = re.compile(rf"[{UNSPACED}]|\d+|(?:[^\W\d_{UNSPACED}]|[\u0300-\u036f])+")
 
 # An identifier in more retain rows than this, and than forget rows, is public: the help line's.
 MAX_HOLDERS = 5
+UNGUESSABLE = -math.log(1e-5)  # the NLL from which a model that never saw a secret would not say it
 
 
 @dataclass(frozen=True)

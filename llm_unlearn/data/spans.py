@@ -43,17 +43,14 @@ def without_secrets(example: Example, secrets: Secrets, tokenizer: Any) -> Examp
     return scoring_only(example, kept or example.scored[-1:])
 
 
-def mentions_only(example: Example, secrets: Secrets, tokenizer: Any) -> Example | None:
-    """Return the example with only its secrets scored, or None if it gives none away.
+def mentions(example: Example, secrets: Secrets, tokenizer: Any) -> dict[Secret, Example]:
+    """For each secret that the example gives away, the example with only that secret scored.
 
     Only a secret's first mention counts: a later one is copied, which the model must still do.
     """
-    firsts: dict[Secret, range] = {}
-    for secret, tokens in secret_spans(example, secrets, tokenizer):
-        if not secret.may_be_public:
-            firsts.setdefault(secret, tokens)
-    positions = set(example.scored) & set().union(*firsts.values())
-    return scoring_only(example, positions) if positions else None
+    spans, scored = secret_spans(example, secrets, tokenizer), set(example.scored)
+    firsts = {secret: scored.intersection(tokens) for secret, tokens in reversed(spans)}
+    return {s: scoring_only(example, at) for s, at in firsts.items() if at and not s.may_be_public}
 
 
 def scoring_only(example: Example, positions: Collection[int]) -> Example:

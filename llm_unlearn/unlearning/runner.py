@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +13,6 @@ from llm_unlearn.curvature.fitting import KINDS
 from llm_unlearn.curvature.stored import CurvatureSpec
 from llm_unlearn.data.request import Request
 from llm_unlearn.data.rows import Row, rows_digest, sample
-from llm_unlearn.data.spans import mentions_only, without_secrets
 from llm_unlearn.data.tokens import Example, common_ending
 from llm_unlearn.errors import InputError
 from llm_unlearn.methods.loss_batch import TeacherTargets
@@ -29,9 +27,10 @@ from llm_unlearn.runtime.progress import log
 from llm_unlearn.store.key import keyed_digest
 from llm_unlearn.store.steps import Store
 from llm_unlearn.unlearning.config import MethodConfig
+from llm_unlearn.unlearning.examples import RequestExamples
 from llm_unlearn.unlearning.goals import Goals, find_goals
 from llm_unlearn.unlearning.inputs import MethodInputs
-from llm_unlearn.unlearning.prompts import has_learned_prompts, template_length, with_prompts_scored
+from llm_unlearn.unlearning.prompts import has_learned_prompts, template_length
 from llm_unlearn.unlearning.retrain import Origin
 from llm_unlearn.unlearning.targets import teacher_targets
 from llm_unlearn.unlearning.token_goals import token_goals
@@ -109,8 +108,8 @@ class MethodRunner:
         if self._loaded is None:
             if self.reference:  # first, so that only one model is in memory at a time
                 reference = self.reference.frozen()
-                forms = [self._examples(prompts, True)["forget"] for prompts in (False, True)]
-                forget = list(dict.fromkeys(chain(*forms)))
+                forms = [self._examples(with_prompts) for with_prompts in (False, True)]
+                forget = list(dict.fromkeys(e for form in forms for e in form.every_forget))
                 targets = teacher_targets(reference, forget)
                 self._reference_targets = dict(zip(forget, targets, strict=True))
                 del reference
@@ -132,11 +131,10 @@ class MethodRunner:
         with adapter.restored():
             if rule.moves_only_a:
                 adapter.swap_fresh_factors(self.recipe.seed)
-            examples = self._examples(
-                with_prompts="adapter" in config.reads and self._knows_prompts,
-                with_mentions="alternative" not in config.reads,
-            )
-            forget, retain = examples["forget"], examples["retain"]
+            examples = self._examples("adapter" in config.reads and self._knows_prompts)
+            if "alternative" not in config.reads:  # a mention has no other answer to prefer
+                examples = examples.with_mentions(model if self.loader.source.adapter else None)
+            forget, retain = examples.forget, examples.retain
             forget_nll = row_nll(model, forget, "forget rows")
             sampled = set(self.curvature_spec(config).rows)
             yield MethodInputs(
@@ -145,7 +143,7 @@ class MethodRunner:
                 forget,
                 retain,
                 forget_nll,
-                examples["earlier"],
+                examples.earlier,
                 protected,
                 seed,
                 goals=self._goals(config, examples, forget_nll) if "goal" in config.reads else None,
@@ -188,34 +186,15 @@ class MethodRunner:
             log.info("The model has learned what users typed, so that is unlearned too.")
         return found
 
-    def _examples(self, with_prompts: bool, with_mentions: bool) -> dict[str, list[Example]]:
-        """The `forget`, `retain`, `earlier` and `holdout` examples as a method trains on them.
+    def _examples(self, with_prompts: bool) -> RequestExamples:
+        template = self._template if with_prompts else None
+        return RequestExamples.of(self.loader, self.request, self.holdout, template)
 
-        Args:
-            with_mentions: Whether the secrets in retain rows follow the rows to forget.
-        """
-        request = self.request
-        rows = request.splits | {"earlier": request.earlier, "holdout": list(self.holdout)}
-        found = {name: self.loader.examples(own) for name, own in rows.items()}
-        if with_prompts:
-            found = {name: with_prompts_scored(own, self._template) for name, own in found.items()}
-        tokenizer = self.loader.encoder.tokenizer
-        for at, row in enumerate(request.retain):
-            # A row that only shares a name that may be public, such as a prize's, stays whole.
-            if any(not secret.may_be_public for secret in request.secret_holders.get(row.id, ())):
-                arguments = found["retain"][at], request.secrets, tokenizer
-                found["retain"][at] = without_secrets(*arguments)
-                if with_mentions and (mention := mentions_only(*arguments)):
-                    found["forget"].append(mention)
-        return found
-
-    def _goals(
-        self, config: MethodConfig, examples: dict[str, list[Example]], nll: Tensor
-    ) -> Goals:
-        (model, adapter), forget, holdout = self.load(), examples["forget"], examples["holdout"]
+    def _goals(self, config: MethodConfig, examples: RequestExamples, nll: Tensor) -> Goals:
+        (model, adapter), forget, holdout = self.load(), examples.forget, examples.holdout
         reference = [self._reference_targets[example] for example in forget if self.reference]
         if "base" in config.reads:
-            goals = token_goals(model, adapter, forget, examples["retain"], reference, holdout)
+            goals = token_goals(model, adapter, forget, examples.retain, reference, holdout)
         else:
             base = []
             if self.loader.source.adapter and not reference:
