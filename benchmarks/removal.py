@@ -31,15 +31,9 @@ from llm_unlearn.unlearning.record import short_hash
 # A baseline takes its goals from the holdout rows, which `erase` never sees, and stops there.
 TO_THE_GOAL = {"retain_ratio": 2, "until_forgotten": True, "epochs": 8}
 CANDIDATES = {
-    "npo": [
-        {"lr": lr, "forget_weight": w} for lr, w in ((4e-4, 0.1), (8e-4, 0.03), (1.5e-3, 0.03))
-    ],
-    "simnpo": [
-        {"lr": lr, "forget_weight": w} for lr, w in ((4e-4, 0.2), (8e-4, 0.1), (1.2e-3, 0.1))
-    ],
-    "graddiff": [
-        {"lr": lr, "forget_weight": w} for lr, w in ((4e-4, 0.3), (8e-4, 0.15), (1.2e-3, 0.1))
-    ],
+    "npo": [{"lr": 4e-4, "forget_weight": 0.1}, {"lr": 8e-4, "forget_weight": 0.03}],
+    "simnpo": [{"lr": 4e-4, "forget_weight": 0.2}, {"lr": 8e-4, "forget_weight": 0.1}],
+    "graddiff": [{"lr": 4e-4, "forget_weight": 0.3}, {"lr": 8e-4, "forget_weight": 0.15}],
     "shrink": [{"factor": 0.3, "lr": 1.5e-3}, {"factor": 0.1, "lr": 2e-3}],
 }
 CHOSEN = {
@@ -47,8 +41,8 @@ CHOSEN = {
     "erase": {},
     "gentle": {},
     "npo": CANDIDATES["npo"][1],
-    "simnpo": CANDIDATES["simnpo"][0],
-    "graddiff": CANDIDATES["graddiff"][0],
+    "simnpo": CANDIDATES["simnpo"][1],
+    "graddiff": CANDIDATES["graddiff"][1],
     "shrink": CANDIDATES["shrink"][0],
     "retrain": {},
 }
@@ -136,12 +130,11 @@ FOLDER = click.argument("folder", type=click.Path(exists=True, resolve_path=True
 @main.command()
 @FOLDER
 @click.argument("methods", nargs=-1, type=click.Choice(list(CANDIDATES)))
-@click.option("--skip", default=0, help="The number of each method's candidates to leave out.")
-def tune(folder, methods, skip):
+def tune(folder, methods):
     """Try each candidate setting of the baselines."""
     bench = Bench(folder)
     for method in methods or CANDIDATES:
-        for settings in CANDIDATES[method][skip:]:
+        for settings in CANDIDATES[method]:
             with TemporaryDirectory() as scratch:
                 bench.unlearn(method, settings, 0, out := Path(scratch) / "out")
                 click.echo(
