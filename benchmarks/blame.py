@@ -29,7 +29,7 @@ from llm_unlearn.unlearning.methods import configure
 @click.option("--controls", default=4, help="How many runs leave out random rows.")
 def main(folder, method, rows, controls):
     job = Job(load_recipe(folder / "recipe.yaml"), folder)
-    runner = runner_for(job, job.with_adapter(folder / "original"))
+    runner = runner_for(job, job.trained(folder / "original"))
     forget_at, retain_at = (
         {row.id: at for at, row in enumerate(split)} for split in job.request.splits.values()
     )

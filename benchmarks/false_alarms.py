@@ -70,8 +70,8 @@ def part_of(evidence, rows):
 
 
 def count_failures(job, adapters, gather):
-    data = audit_data(job, job.with_adapter(adapters[0]))
-    evidence = [gather(job, data, job.with_adapter(adapter)) for adapter in adapters]
+    data = audit_data(job, job.trained(adapters[0]))
+    evidence = [gather(job, data, job.trained(adapter)) for adapter in adapters]
     ids, counts = [row.id for row in data.rows["forget"]], defaultdict(Counter)
     for size in (5, len(ids)):
         for rows in (range(at, at + size) for at in range(0, len(ids), size)):

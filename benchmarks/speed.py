@@ -36,6 +36,7 @@ from llm_unlearn.data.variants import row_variants
 from llm_unlearn.metrics.evaluator import Evaluator
 from llm_unlearn.model.forward import row_nll
 from llm_unlearn.model.loader import ModelLoader
+from llm_unlearn.model.loading import load_network
 from llm_unlearn.model.source import Source
 from llm_unlearn.recipe.settings import Recipe, UnlearnSettings
 from llm_unlearn.runtime import distributed
@@ -102,7 +103,7 @@ class Bench:
 
     def plain(self, merged=False, attention=None):
         """As transformers and peft give it. Merged in half precision, it would be another model."""
-        network = self.loader.network().eval()
+        network = load_network(self.loader.source, self.loader.dtype, distributed.device()).eval()
         network.set_attn_implementation(attention or self.attention)
         return network.merge_and_unload() if merged and network.dtype.itemsize >= 4 else network
 

@@ -82,7 +82,7 @@ def finetune(
     recipe: Place | None = None,
     overrides: Overrides = (),
 ) -> Path:
-    """Fine-tune a LoRA adapter on `data`. Returns its folder, which has its tokenizer too."""
+    """Fine-tune a LoRA adapter, or all weights. Returns the folder, which has the tokenizer too."""
     given = read_arguments(recipe, overrides, model=model, data=data, tokenizer=tokenizer)
     with _job_for_folder(given, out) as job:
         from llm_unlearn.commands.finetune import finetune
@@ -147,7 +147,7 @@ def export(
     overrides: Overrides = (),
     **parts: Unpack[ModelParts],
 ) -> Path:
-    """Merge an adapter into its model, in float32. Returns the folder."""
+    """Merge an adapter into its model, by default in float32. Returns the folder."""
     with _job_for_folder(read_arguments(recipe, overrides, model=model, **parts), out) as job:
         from llm_unlearn.commands.export import export
 

@@ -129,9 +129,9 @@ def run(stages: str | None, **arguments: Any) -> None:
 
 
 @main.command()
-@options(MODEL, DATA, out("The adapter's folder."), SETTINGS)
+@options(MODEL, DATA, out("The adapter's folder, or the model's."), SETTINGS)
 def finetune(**arguments: Any) -> None:
-    """Fine-tune a LoRA adapter."""
+    """Fine-tune a LoRA adapter, or all weights with lora.enabled=false."""
     show(api.finetune(**arguments))
 
 

@@ -50,5 +50,5 @@ def wait_for(condition, process):
 
 
 def assert_same_weights(first, second, tolerance=1e-5):
-    weights = [load_file(folder / "adapter_model.safetensors") for folder in (first, second)]
+    weights = [load_file(*folder.glob("*model.safetensors")) for folder in (first, second)]
     torch.testing.assert_close(*weights, atol=tolerance, rtol=0)

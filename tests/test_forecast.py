@@ -14,8 +14,8 @@ from llm_unlearn import InputError
 from llm_unlearn.curvature.fitting import KINDS
 from llm_unlearn.data.tables import read_table
 from llm_unlearn.data.tokens import Example, common_ending
-from llm_unlearn.model.adapter import Shape
 from llm_unlearn.model.forward import TokenScores
+from llm_unlearn.model.layers import Shape
 from llm_unlearn.scores import forecast
 from llm_unlearn.scores.blame import responsibility
 
@@ -178,7 +178,7 @@ def test_curvature_is_stored_once_for_all_methods_and_requests(world, tmp_path):
     other = tiny.write_jsonl(tmp_path / "other.jsonl", tiny.records("forget_perturbed")[8:12])
     store = f"curvature.dir={tmp_path / 'store'}"
     rank(world, store)
-    (factors,) = (tmp_path / "store").glob("curvature-*/factors.safetensors")
+    (factors,) = (tmp_path / "store").glob("curvature-*/factors-0.safetensors")
     written = factors.stat().st_mtime_ns
     reused = rank(world, store, method="graddiff", forget=other)
     assert list((tmp_path / "store").glob("curvature-*")) == [factors.parent]
@@ -190,7 +190,7 @@ def test_curvature_is_stored_once_for_all_methods_and_requests(world, tmp_path):
 
 def test_kfac_of_an_8b_llama_takes_under_five_gigabytes():
     sizes = [(4096, 4096), (4096, 1024), (4096, 1024), (4096, 4096), *[(4096, 14336)] * 3]
-    shapes = [Shape(inputs, outputs, 16) for inputs, outputs in sizes] * 32
+    shapes = [Shape(inputs, outputs, 0) for inputs, outputs in sizes] * 32
     assert 4e9 < 4 * KINDS["kfac"].numbers(shapes, KINDS["kfac"].rank) < 5e9
 
 

@@ -167,4 +167,4 @@ def training(method, loaded, forget, retain, inputs=None, **settings):
 
 def first_step(model, adapter, terms, reference=None, layer=None):
     """Leaves the gradient of the terms' first batches in the adapter, and returns the figures."""
-    return backward(model, adapter, terms, [], reference or model, layer)
+    return backward(model, adapter, terms, [], lambda: reference or model, layer)

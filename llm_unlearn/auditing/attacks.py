@@ -2,15 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import ceil
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from llm_unlearn.data.draws import epochs_of, partners_for
 from llm_unlearn.data.tokens import Example
+from llm_unlearn.model.adapter import is_plain_layer
 from llm_unlearn.model.forward import Model
+from llm_unlearn.model.layers import oriented
 from llm_unlearn.model.loader import ModelLoader
 from llm_unlearn.training.loop import train
 from llm_unlearn.training.phases import Figures, Term, Training, finetuning
@@ -81,11 +86,23 @@ def train_on_retain_rows(target: Target) -> None:
 def quantize(target: Target) -> None:
     """Merge the adapter and round the layers' weights to 4 bits, as is done to deploy a model."""
     model = target.loader.merged()
-    head = model.network.get_output_embeddings()
+    head, done = model.network.get_output_embeddings(), set()
     for layer in model.network.modules():
-        if isinstance(layer, torch.nn.Linear | Conv1D) and layer is not head:
-            layer.weight.detach().copy_(rounded_to_4_bits(layer.weight.detach()))
+        is_linear = is_plain_layer(layer) or isinstance(layer, torch.nn.Linear | Conv1D)
+        if is_linear and layer not in done:
+            done.update(layer.modules())
+            if layer is not head:
+                layer.forward = partial(_rounded_forward, layer)
     target.measure(model, 0)
+
+
+def _rounded_forward(layer: Any, x: Tensor) -> Tensor:
+    """It rounds in every pass, since a sharded or quantised model has no whole weight to change."""
+    base = getattr(layer, "base_layer", layer)
+    weight = base.weight
+    if layer is not base:
+        weight = weight + layer.get_delta_weight("default").to(weight)
+    return F.linear(x, oriented(base, rounded_to_4_bits(weight).to(x)), base.bias)
 
 
 def rounded_to_4_bits(weight: Tensor) -> Tensor:
@@ -100,7 +117,7 @@ def rounded_to_4_bits(weight: Tensor) -> Tensor:
 
 def _train(target: Target, training: Training, label: str, fresh: bool = False) -> None:
     own = target.trains_own_adapter and not fresh
-    model, weights = (target.loader.trainable if own else target.loader.with_fresh_adapter)(
+    model, weights = (target.loader.with_own_adapter if own else target.loader.with_fresh_adapter)(
         target.seed
     )
     points = {ceil(training.steps * (n + 1) / CURVE_POINTS) for n in range(CURVE_POINTS)}

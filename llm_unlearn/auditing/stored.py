@@ -47,7 +47,7 @@ def stored_distances(
 
     def compute() -> list[list[float]]:
         examples = [example for x in SPLITS for example in data.variants[x].plain]
-        return distances(loader.frozen(), reference.frozen(), examples)
+        return distances(loader.frozen, reference.frozen, examples, loader.config.vocab_size)
 
     inputs = {"model": loader.identity, "reference": reference.identity, "rows": data.digest}
     found = pd.DataFrame(store.cached_json(STAGE, "distances", inputs, compute), columns=DISTANCES)

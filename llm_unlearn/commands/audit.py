@@ -19,6 +19,7 @@ from llm_unlearn.data.tables import write_table
 from llm_unlearn.errors import InputError, OutcomeError
 from llm_unlearn.model.format_check import require_known_format
 from llm_unlearn.model.loader import ModelLoader
+from llm_unlearn.model.memory_plan import require_room
 from llm_unlearn.reporting.page import AUDIT, write_report
 from llm_unlearn.runtime import distributed
 from llm_unlearn.runtime.files import digest, write_json
@@ -88,9 +89,10 @@ def audit_step(
         )
 
     def build(work: Workspace) -> None:
+        require_room(loader, "an audit")
         for other in filter(None, [*references, before]):
             loader.require_comparable(other, data.rows["forget"] + data.rows["retain"])
-            other.network()  # so that a broken one is refused before the slow work
+            other.frozen(merge=False)  # so that a broken one is refused before the slow work
         require_known_format(loader, loader.frozen(), data.rows["forget"], data.rows["retain"])
         result = audit_model(job.store, data, loader, references, before, record)
         distributed.on_rank_zero(lambda: _write(result, work.out, recipe.audit.write_tofu_eval))

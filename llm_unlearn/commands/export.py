@@ -2,12 +2,9 @@
 
 from pathlib import Path
 
-import torch
-
 from llm_unlearn.commands.job import Job
 from llm_unlearn.errors import InputError, OutcomeError
-from llm_unlearn.model.loading import load_network
-from llm_unlearn.model.saving import save_merged
+from llm_unlearn.model.merging import WholeModel
 from llm_unlearn.model.source import locate
 from llm_unlearn.runtime import distributed
 from llm_unlearn.store.steps import Workspace
@@ -24,11 +21,12 @@ def export(job: Job, out: Path) -> Path:
     ledger.require_covers(out)
 
     def save(folder: Path) -> None:
-        network = load_network(loader.source, torch.float32, torch.device("cpu"))
-        save_merged(network, loader, folder)
+        merged = WholeModel(loader, folder)
+        merged.save(merged.load())
         ledger.write(folder)
 
     def build(work: Workspace) -> None:
         distributed.on_rank_zero(lambda: save(work.out))
 
-    return job.store.ensure("export", out, {"model": loader.identity}, build)
+    inputs = {"model": loader.identity, "export_dtype": job.recipe.model.export_dtype}
+    return job.store.ensure("export", out, inputs, build)

@@ -7,7 +7,8 @@ from llm_unlearn.commands.job import Job
 from llm_unlearn.commands.resumable import train_resumably
 from llm_unlearn.data.rows import Row, rows_digest
 from llm_unlearn.errors import InputError
-from llm_unlearn.model.saving import save_adapter
+from llm_unlearn.model.memory_plan import require_room
+from llm_unlearn.model.saving import save_trained
 from llm_unlearn.runtime import distributed
 from llm_unlearn.runtime.progress import log
 from llm_unlearn.store.steps import Workspace
@@ -26,15 +27,16 @@ def finetune(job: Job, out: Path) -> Path:
 
 
 def finetune_step(job: Job, rows: list[Row], seed: int, out: Path, stage: str) -> Path:
-    """Have `out` hold an adapter that was trained on `rows`."""
+    """Have `out` hold an adapter, or a whole model, that was trained on `rows`."""
     loader, ledger = job.loader, replace(job.ledger, last_request={})
-    settings = job.recipe.finetune.model_dump(exclude={"enabled"}) | {"seed": seed}
+    settings = job.recipe.finetune.training() | {"seed": seed}
 
     def build(work: Workspace) -> None:
         phases = [finetuning(loader.examples(rows), **settings)]
+        require_room(loader, "training")
         model, adapter = loader.trainable(seed)
         train_resumably(job, work, model, adapter, phases, stage)
-        distributed.on_rank_zero(lambda: save_adapter(model.network, loader, work.out))
+        save_trained(model.network, loader, work.out, merge=loader.trains_all)
         distributed.on_rank_zero(lambda: ledger.write(work.out))
 
     inputs = {"model": loader.training_identity(seed), "rows": rows_digest(rows), **settings}

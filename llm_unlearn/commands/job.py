@@ -20,7 +20,7 @@ from llm_unlearn.errors import InputError, first_few
 from llm_unlearn.model.difference import split_checkpoint
 from llm_unlearn.model.loader import ModelLoader
 from llm_unlearn.model.saving import save_loaded
-from llm_unlearn.model.source import Source
+from llm_unlearn.model.source import Source, at_revision
 from llm_unlearn.recipe.reading import Stated
 from llm_unlearn.recipe.settings import Recipe
 from llm_unlearn.runtime.distributed import shared_temporary_folder
@@ -64,25 +64,39 @@ class Job:
         model = self.recipe.model
         if not model.name:
             raise InputError("There is no model. Give --model, or set model.name.")
-        trust = model.trust_remote_code
-        source = Source(model.name, model.adapter, model.tokenizer, trust, self.origin)
+        if model.revision and Path(model.name).is_dir():
+            raise InputError(
+                f"{model.name} is a folder, which has no revisions. Unset model.revision."
+            )
+        name, trust = at_revision(model.name, model.revision), model.trust_remote_code
+        source = Source(
+            name, model.adapter, model.tokenizer, trust, self.origin, model.quantization
+        )
         return ModelLoader(self.recipe, source)
 
     @cached_property
     def split_loader(self) -> ModelLoader:
-        """The job's model; with `model.base`, as that base and an adapter for the difference."""
+        """The job's model; with `model.base`, as that base and an adapter for the difference.
+
+        If all weights are trained, the model stays whole, and only knows its base.
+        """
         whole, base = self.loader, self.recipe.model.base
         if not base:
             return whole
+        if whole.trains_all:
+            return ModelLoader(self.recipe, replace(whole.source, base=base))
         folder = self.temporary.enter_context(temporary_folder())
         model, adapter = split_checkpoint(whole.source, whole.source.other(base), folder)
         tokenizer = str(whole.source.tokenizer_folder())
         source = Source(str(model), str(adapter), tokenizer, whole.source.trusted)
         return ModelLoader(self.recipe, source, whole)
 
-    def with_adapter(self, folder: Path) -> ModelLoader:
-        """The loader of the job's base model with another adapter."""
-        return ModelLoader(self.recipe, replace(self.loader.source, adapter=str(folder)))
+    def trained(self, folder: Path) -> ModelLoader:
+        """The loader of a result of training the job's model: an adapter, or all of its weights."""
+        source = self.loader.source
+        if self.loader.trains_all:
+            return ModelLoader(self.recipe, replace(source.other(str(folder)), base=source.name))
+        return ModelLoader(self.recipe, replace(source, adapter=str(folder)))
 
     @cached_property
     def ledger(self) -> Ledger:

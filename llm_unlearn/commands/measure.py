@@ -7,6 +7,7 @@ import pandas as pd
 from llm_unlearn.commands.job import Job
 from llm_unlearn.model.forward import score_tokens
 from llm_unlearn.model.loader import ModelLoader
+from llm_unlearn.model.memory_plan import require_room
 from llm_unlearn.scores.stored import row_keys, stored_scores
 
 
@@ -14,6 +15,7 @@ def measure(job: Job) -> pd.DataFrame:
     """Return the columns `id`, `nll` and `tokens`."""
     rows = job.loader.fitted(job.table)
     examples = job.loader.examples(rows)
+    require_room(job.loader, "forward passes")
     scores = score_tokens(job.loader.frozen(), examples, "measure")
     columns = {"nll": (scores.nll * scores.tokens).numpy(), "tokens": scores.tokens.numpy()}
     sums = pd.DataFrame({"id": [row.whole.id for row in rows], **columns})

@@ -30,10 +30,12 @@ def checked_configs(
     model = job.recipe.model
     if model.base and (model.adapter or finetunes):
         raise InputError("--base is for a checkpoint without an adapter. Leave one of them out.")
+    if model.base and model.shard and job.recipe.lora.enabled:
+        raise InputError("With --base, only all weights can be sharded. Set lora.enabled=false.")
     has_adapter = bool(finetunes or model.adapter or model.base)
     section, stated = job.recipe.unlearn, job.stated
     methods = _with_fallback(job, methods, has_adapter)
-    configs = [configure(method, section) for method in methods]
+    configs = [configure(method, section, job.loader.trains_all) for method in methods]
     require_effect(stated.in_overrides, methods, section)
     # A file's settings may be meant for its own methods, or for one that --method will choose.
     common = [key for key in stated.in_file if not key.startswith("unlearn.per_method.")]
@@ -71,13 +73,14 @@ def _with_fallback(job: Job, methods: Sequence[str], has_adapter: bool) -> Seque
 
 def _origin(job: Job, finetunes: bool) -> Origin:
     """How the adapter is trained. Settings that are stated win over those on record."""
-    settings = job.recipe.finetune.model_dump(include={*TRAINING_KEYS})
+    settings = job.recipe.finetune.training()
     if finetunes:  # an adapter that is trained further knows more than these rows
         return Origin() if job.loader.source.adapter else Origin(settings, job.request.size)
-    stated, recorded = job.stated.in_file | job.stated.in_overrides, recorded_origin(job.loader)
+    loader = job.split_loader if job.loader.trains_all else job.loader
+    stated, recorded = job.stated.in_file | job.stated.in_overrides, recorded_origin(loader)
     own = {key: value for key, value in settings.items() if f"finetune.{key}" in stated}
     known = (recorded.settings or {}) | own
-    is_complete = job.loader.source.adapter and len(known) == len(TRAINING_KEYS)
+    is_complete = loader.has_base and known.keys() >= {*TRAINING_KEYS}
     return Origin(known if is_complete else None, recorded.rows)
 
 

@@ -93,7 +93,7 @@ class Run:
         if not self.recipe.finetune.enabled:
             return job.loader
         rows, out = job.request.retain + job.request.forget, self.out / "original"
-        return job.with_adapter(finetune_step(job, rows, self.recipe.seed, out, "finetune"))
+        return job.trained(finetune_step(job, rows, self.recipe.seed, out, "finetune"))
 
     @cached_property
     def retrained(self) -> list[ModelLoader]:
@@ -104,7 +104,7 @@ class Run:
         seeds = [self.recipe.seed] if settings.seeds is None else settings.seeds
         outs = {seed: self.out / "retrained" / f"seed{seed}" for seed in seeds}
         return [
-            job.with_adapter(finetune_step(job, job.request.retain, seed, outs[seed], "retrain"))
+            job.trained(finetune_step(job, job.request.retain, seed, outs[seed], "retrain"))
             for seed in (seeds if self.recipe.finetune.enabled else [])
         ]
 
@@ -119,14 +119,16 @@ class Run:
 
     @cached_property
     def unlearned(self) -> dict[tuple[str, int], ModelLoader]:
-        loaders, job, merge = {}, self.job, bool(self.recipe.model.base)
+        loaders, job, merge = (
+            {},
+            self.job,
+            bool(self.recipe.model.base or self.job.loader.trains_all),
+        )
         for method, seed in self.trials:
             out, config = self.out / "unlearned" / trial_name(method, seed), self.configs[method]
             step = unlearn_step(job, self.runner, config, seed, out, merge, self._make_room)
             self.result.outcomes[f"{method}, seed {seed}"] = step[1]
-            loaders[method, seed] = (
-                job.loader.reference(str(out)) if merge else job.with_adapter(out)
-            )
+            loaders[method, seed] = job.loader.reference(str(out)) if merge else job.trained(out)
         self.runner.unload()
         return loaders
 

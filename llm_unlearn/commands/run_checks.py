@@ -8,6 +8,7 @@ from llm_unlearn.commands.job import Job
 from llm_unlearn.commands.methods import checked_configs, runner_for
 from llm_unlearn.errors import InputError
 from llm_unlearn.model.loading import BATCH_TOKENS
+from llm_unlearn.model.memory_plan import require_room
 from llm_unlearn.recipe.settings import Recipe
 from llm_unlearn.runtime import distributed
 from llm_unlearn.unlearning.config import MethodConfig
@@ -35,10 +36,14 @@ def check_run(job: Job, stages: Sequence[str]) -> tuple[dict[str, MethodConfig],
         audit_data(job, job.loader)
     runner = runner_for(job, job.loader, recipe.finetune.enabled)
     if "rank" in stages:
-        runner.curvature_spec().require_room()
+        runner.check_ranking()
     named_rows(recipe.protect, request)
     for config in configs.values():
         runner.check(config, with_room=not {"rank", "unlearn"}.isdisjoint(stages))
+    if recipe.finetune.enabled and not {"finetune", "retrain"}.isdisjoint(stages):
+        require_room(job.loader, "training")
+    if recipe.audit.enabled and "audit" in stages:
+        require_room(job.loader, "an audit")
     return configs, {
         "data": runner.digests,
         "weights": {name: loader.identity for name, loader in loaders.items()},

@@ -11,7 +11,7 @@ from llm_unlearn.curvature.forget_rows import largest_stable_weight
 from llm_unlearn.data.rows import sample_apart
 from llm_unlearn.errors import OutcomeError
 from llm_unlearn.model.forward import row_nll
-from llm_unlearn.model.saving import save_adapter, save_merged_adapter
+from llm_unlearn.model.saving import save_trained
 from llm_unlearn.runtime import distributed
 from llm_unlearn.runtime.progress import log
 from llm_unlearn.scores.table import forecast_columns
@@ -95,12 +95,12 @@ def unlearn_step(
             traces = earlier.traces | (set() if outcome.fault else request.secrets.traces())
             ledger = earlier.plus(forgotten, request.retain)
             ledger = replace(ledger, last_request=record, traces=traces)
-            save = save_merged_adapter if merge else save_adapter
-            distributed.on_rank_zero(lambda: save(model.network, runner.loader, work.out))
+            save_trained(model.network, runner.loader, work.out, merge)
             distributed.on_rank_zero(lambda: ledger.write(work.out))
             distributed.on_rank_zero(lambda: outcome.write(work.out))
 
-    inputs = runner.describe(config) | {"seed": seed, "protected": protected, "merged": merge}
+    inputs = runner.describe(config) | {"seed": seed, "protected": protected}
+    inputs["merged"] = merge and recipe.model.export_dtype
     inputs |= recipe.outcome.model_dump(exclude={"strict"})
     if _wants_stability(runner, config):
         inputs["stability"] = recipe.curvature.model_dump(exclude={"dir", "damping"})
@@ -138,7 +138,7 @@ def _protected_rows(runner: MethodRunner, config: MethodConfig) -> list[int]:
     settings, request = runner.recipe.protect, runner.request
     rows = named_rows(settings, request)
     if settings.rows and not settings.ranking:
-        runner.curvature_spec(config).require_room()
+        runner.check_ranking()
         risk = forecast_columns(runner, config)["forecast"][len(request.forget) :]
         rows += forecast_rows(risk, settings.rows, request)
     return list(dict.fromkeys(rows))

@@ -4,18 +4,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
+import torch
 from torch import Tensor
 
 from llm_unlearn.curvature.base import Curvature
-from llm_unlearn.curvature.kfac import KFAC, Block
+from llm_unlearn.curvature.kfac import KFAC, Block, DenseBlock
 from llm_unlearn.curvature.lowrank import LowRank
 from llm_unlearn.curvature.sketch import Sketch, is_held_whole, probe
 from llm_unlearn.curvature.spectrum import Spectrum
 from llm_unlearn.data.batches import Batch, Layout
 from llm_unlearn.data.tokens import Example
-from llm_unlearn.model.adapter import Adapter, Layer, Shape
+from llm_unlearn.model.adapter import Adapter
 from llm_unlearn.model.forward import Model, local_batches
 from llm_unlearn.model.gradients import input_owners, observe, row_gradients
+from llm_unlearn.model.layers import DenseLayer, Layer, Shape
 from llm_unlearn.runtime import distributed
 from llm_unlearn.runtime.progress import progress
 
@@ -32,24 +34,26 @@ def fit_kfac(
     """Inputs averaged over all tokens, output gradients over the scored ones.
 
     G ⊗ X is then the empirical Fisher matrix of the NLL a token. Prompt positions count in both
-    factors, since gradient flows through them.
+    factors, since gradient flows through them. Each process runs every row, for its own layers.
     """
-    like, owners = adapter.like, input_owners(model, adapter)
-    omega = cache(partial(probe, like=like.new_empty(0, dtype=model.network.dtype)))
+    like, layers = adapter.like, distributed.own_part(adapter.layers)
+    owners = input_owners(model, adapter)
+    readers = {owners[layer.name]: layer.name for layer in layers}  # one for each input
+    omega = cache(partial(probe, like=like.new_empty(0, dtype=model.dtype)))
     ranks = _ranks(rank, output_rank)
     sketches = {
         name: Sketch(size, omega(size, ranks[name.rpartition(".")[2]]), like)
-        for name, size in _sizes(adapter, owners).items()
+        for name, size in _sizes(layers, owners).items()
     }
 
     def add(batch: Batch, layer: Layer, x: Tensor, g: Tensor) -> None:
-        if owners[layer.name] == layer.name:
+        if readers[owner := owners[layer.name]] == layer.name:
             real = x[batch.present.flatten()] if batch.layout is Layout.PADDED else x
-            sketches[f"{layer.name}.inputs"].add(real)
+            sketches[f"{owner}.inputs"].add(real)
         sketches[f"{layer.name}.outputs"].add(g)
 
-    for _, batch in local_batches(model, examples, "curvature", share=False):
-        observe(model, adapter.layers, batch, lambda p: -p.logp.sum(), partial(add, batch))
+    for _, batch in local_batches(model, examples, "curvature", share=False, every_row=True):
+        observe(model, layers, batch, lambda p: -p.logp.sum(), partial(add, batch))
     counts = {
         "inputs": sum(len(example.ids) - 1 for example in examples),
         "outputs": sum(len(example.labels) for example in examples),
@@ -57,7 +61,7 @@ def fit_kfac(
     factors = {}
     with progress("eigenpairs", len(sketches), "factor") as bar:
         for name in list(sketches):
-            factors[name] = _finish(sketches.pop(name), counts[name.rpartition(".")[2]], name)
+            factors[name] = sketches.pop(name).spectrum(counts[name.rpartition(".")[2]], name)
             bar.update()
     return factors
 
@@ -67,30 +71,34 @@ def _ranks(rank: int, output_rank: int | None) -> dict[str, int]:
     return {"inputs": rank, "outputs": output_rank or 2 * rank}
 
 
-def _sizes(adapter: Adapter, owners: dict[str, str]) -> dict[str, int]:
+def _sizes(layers: Sequence[Layer], owners: dict[str, str]) -> dict[str, int]:
     sizes = {}
-    for layer in adapter.layers:
-        sizes[f"{owners[layer.name]}.inputs"] = layer.a.shape[1]
-        sizes[f"{layer.name}.outputs"] = layer.b.shape[0]
+    for layer in layers:
+        sizes[f"{owners[layer.name]}.inputs"] = layer.shape.inputs
+        sizes[f"{layer.name}.outputs"] = layer.shape.outputs
     return sizes
 
 
 def bind_kfac(model: Model, adapter: Adapter, factors: Factors) -> KFAC:
+    own = distributed.own_part(adapter.layers)
     owners = input_owners(model, adapter)
-    return KFAC(
-        [
-            Block(
-                factors[f"{owners[layer.name]}.inputs"],
-                factors[f"{layer.name}.outputs"],
-                layer.a.clone(),
-                layer.b.clone(),
-                layer.scale,
-                layer.a_span,
-                layer.b_span,
-            )
-            for layer in adapter.layers
-        ]
-    )
+
+    factor = cache(lambda name: factors[name].to(model.device))
+
+    def block(layer: Layer) -> Block | DenseBlock:
+        pair = factor(f"{owners[layer.name]}.inputs"), factor(f"{layer.name}.outputs")
+        if isinstance(layer, DenseLayer):
+            return DenseBlock(*pair, layer)
+        return Block(*pair, layer.a.clone(), layer.b.clone(), layer.scale, *layer.spans)
+
+    if distributed.world_size() == 1:
+        return KFAC(list(map(block, own)))
+    # The first process answers for the weights that are in no layer.
+    others = torch.full([adapter.size], distributed.rank() > 0, device=model.device)
+    for layer in adapter.layers:
+        for span in layer.spans:
+            others[span] = all(layer is not mine for mine in own)
+    return KFAC(list(map(block, own)), others)
 
 
 def kfac_numbers(shapes: Sequence[Shape], rank: int, output_rank: int | None = None) -> int:
@@ -106,7 +114,7 @@ def _sketch_numbers(size: int, rank: int) -> int:
 
 def lowrank_numbers(shapes: Sequence[Shape], rank: int) -> int:
     """Ω, and the sketch that becomes the basis."""
-    size = sum(shape.rank * (shape.inputs + shape.outputs) for shape in shapes)
+    size = sum(shape.weights for shape in shapes)
     return 2 * _sketch_numbers(size, rank)
 
 
@@ -115,17 +123,14 @@ def fit_lowrank(model: Model, adapter: Adapter, examples: Sequence[Example], ran
     sketch = Sketch(size, probe(size, rank, adapter.like), adapter.like)
     for _, gradients in row_gradients(model, adapter, examples, "curvature"):
         sketch.add(gradients)
-    return {"fisher": _finish(sketch, len(examples), "the adapter")}
-
-
-def bind_lowrank(_model: Model, _adapter: Adapter, factors: Factors) -> LowRank:
-    return LowRank(factors["fisher"])
-
-
-def _finish(sketch: Sketch, count: int, name: str) -> Spectrum:
     for part in sketch.sums:
         distributed.all_reduce(part)
-    return sketch.spectrum(count, name)
+    spectrum = sketch.spectrum(len(examples), "the adapter")
+    return {} if distributed.rank() else {"fisher": spectrum}
+
+
+def bind_lowrank(model: Model, _adapter: Adapter, factors: Factors) -> LowRank:
+    return LowRank(factors["fisher"].to(model.device))
 
 
 @dataclass(frozen=True)
@@ -134,15 +139,17 @@ class Kind:
 
     Attributes:
         rank: The default number of eigenpairs a factor.
-        fit: The factors, which are what is stored.
+        fit: The factors that this process stores.
         bind: The curvature over an adapter's weights, from stored factors.
-        numbers: How many numbers `fit` holds at its peak.
+        numbers: How many numbers `fit` holds at its peak, on one process.
+        is_dealt_out: Whether more processes hold fewer each.
     """
 
     rank: int
     fit: Callable[[Model, Adapter, Sequence[Example], int], Factors]
     bind: Callable[[Model, Adapter, Factors], Curvature]
     numbers: Callable[[Sequence[Shape], int], int]
+    is_dealt_out: bool = True
 
 
 KINDS = {
@@ -151,5 +158,5 @@ KINDS = {
     "inputs": Kind(
         1536, partial(fit_kfac, output_rank=64), bind_kfac, partial(kfac_numbers, output_rank=64)
     ),
-    "lowrank": Kind(32, fit_lowrank, bind_lowrank, lowrank_numbers),
+    "lowrank": Kind(32, fit_lowrank, bind_lowrank, lowrank_numbers, is_dealt_out=False),
 }

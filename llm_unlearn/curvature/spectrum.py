@@ -38,6 +38,9 @@ class Spectrum:
         values, basis = torch.linalg.eigh(matrix.double())
         return cls(basis.to(matrix), values.clamp(min=0).to(matrix), matrix.new_zeros(()))
 
+    def to(self, device: torch.device) -> "Spectrum":
+        return Spectrum(self.basis.to(device), self.values.to(device), self.rest.to(device))
+
     @property
     def mean(self) -> Tensor:
         """The mean eigenvalue."""

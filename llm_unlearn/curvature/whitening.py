@@ -12,11 +12,11 @@ from torch import Tensor
 
 from llm_unlearn.curvature.sketch import add_product, ridged_root
 from llm_unlearn.data.tokens import Example
-from llm_unlearn.model.adapter import Adapter, Layer
+from llm_unlearn.model.adapter import Adapter
 from llm_unlearn.model.forward import Model, local_batches, predict
 from llm_unlearn.model.gradients import input_owners
+from llm_unlearn.model.layers import Layer
 from llm_unlearn.model.precision import upcast
-from llm_unlearn.runtime import distributed
 
 MAX_BLOCK = 2048  # a wider input's second moment is taken to be block-diagonal
 DAMPING = 0.01  # of the median diagonal: a few huge activations would dominate the mean
@@ -65,11 +65,17 @@ class Whitening:
 def fit_whitenings(
     model: Model, adapter: Adapter, layers: Sequence[Layer], examples: Sequence[Example]
 ) -> dict[str, Whitening]:
-    """Estimate each layer's whitening in one forward pass. Layers with one input share theirs."""
+    """Estimate each layer's whitening in one forward pass. Layers with one input share theirs.
+
+    Every process runs all of the examples, and may give other layers.
+    """
     owners = input_owners(model, adapter)
     readers = {owners[layer.name]: layer for layer in layers}
     sums = {
-        name: [adapter.like.new_zeros(len(part), len(part)) for part in _split(layer.a[0])]
+        name: [
+            adapter.like.new_zeros(len(part), len(part))
+            for part in _split(torch.empty(layer.shape.inputs))
+        ]
         for name, layer in readers.items()
     }
 
@@ -78,7 +84,7 @@ def fit_whitenings(
         for total, part in zip(sums[name], _split(x * counts.sqrt().to(x)[:, None]), strict=True):
             add_product(total, part, part)
 
-    for _, batch in local_batches(model, examples, "whitening"):
+    for _, batch in local_batches(model, examples, "whitening", every_row=True):
         # A slot that rows share counts for each of them, so the batches do not matter.
         counts = batch.row_after_row.bincount(minlength=batch.ids.numel())
         with ExitStack() as hooks:
@@ -86,10 +92,7 @@ def fit_whitenings(
                 hook = partial(add, name, counts)
                 hooks.enter_context(layer.module.register_forward_pre_hook(hook))
             predict(model, batch)
-    dtype = model.network.dtype
-    found = {
-        n: Whitening.of(list(map(distributed.all_reduce, sums.pop(n))), dtype) for n in readers
-    }
+    found = {name: Whitening.of(sums.pop(name), model.dtype) for name in readers}
     return {layer.name: found[owners[layer.name]] for layer in layers}
 
 

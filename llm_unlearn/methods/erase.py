@@ -1,8 +1,8 @@
-"""The closed-form edit of `erase`: take away the help that one LoRA layer gives to some tokens.
+"""The closed-form edit of `erase`: take away the help that one layer gives to some tokens.
 
-A layer adds Δx = s·B A x to its output. With g the gradient of the forget labels' log-odds at that
-output, the layer's help to a token is gᵀΔx. Each edited layer is solved by itself, so that
-none is left to cover for another.
+The fine-tuning adds Δx = s·B A x to a layer's output. With g the gradient of the forget labels'
+log-odds at that output, the layer's help to a token is gᵀΔx. Each edited layer is solved by itself,
+so that none is left to cover for another.
 """
 
 import torch
@@ -37,7 +37,7 @@ def label_leads(logits: Tensor, labels: Tensor, logp: Tensor, teacher: TeacherTa
 
 def cancel_help(
     a: Tensor,
-    b: Tensor,
+    b: Tensor | None,
     x: Tensor,
     g: Tensor,
     overshot: Tensor,
@@ -55,18 +55,22 @@ def cancel_help(
 
     Args:
         a: (rank, inputs) A.
-        b: (outputs, rank) s·B.
+        b: (outputs, rank) s·B. None for the identity, where A is a layer's whole difference.
         x, g: (tokens, inputs) and (tokens, outputs), in the model's precision.
         overshot: (tokens,) whether the token's row is past its goal.
         whitening: Multiplies by W, with WᵀW = C⁻¹.
     """
-    metric = b.T @ b
-    metric.diagonal().add_(OUTPUT_DAMPING * metric.diagonal().mean() + torch.finfo(b.dtype).tiny)
-    u = (g @ b.to(g)).to(b)
-    dual = torch.cholesky_solve(u.T, torch.linalg.cholesky(metric)).T
+    tiny = torch.finfo(a.dtype).tiny
+    if b is None:
+        u = dual = g.to(a)
+    else:
+        metric = b.T @ b
+        metric.diagonal().add_(OUTPUT_DAMPING * metric.diagonal().mean() + tiny)
+        u = (g @ b.to(g)).to(b)
+        dual = torch.cholesky_solve(u.T, torch.linalg.cholesky(metric)).T
     helps = (u * (x @ a.to(x).T)).sum(-1)
     gains, sizes = helps.clamp(min=0), (u * dual).sum(-1).clamp(min=0).sqrt()
-    beyond = gains.sum() * sizes / sizes.sum().clamp(min=torch.finfo(b.dtype).tiny)
+    beyond = gains.sum() * sizes / sizes.sum().clamp(min=tiny)
     excess = torch.where(overshot, helps, gains + further * beyond)
 
     change = torch.zeros_like(a)

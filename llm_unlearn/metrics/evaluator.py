@@ -10,8 +10,9 @@ from torch import Tensor
 from llm_unlearn.data.encoder import Encoder
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.metrics.memorization import min_k, rouge, standardised
-from llm_unlearn.model.forward import Model, Prediction, local_batches, per_token, predict
+from llm_unlearn.model.forward import Model, Prediction, local_batches, per_token
 from llm_unlearn.model.generation import generate
+from llm_unlearn.model.gradients import weight_gradient_norms
 from llm_unlearn.runtime import distributed
 
 T = TypeVar("T")
@@ -98,17 +99,14 @@ class Evaluator:
 
         return self._remembered("min_k_plus_plus", examples, compute)
 
-    @torch.enable_grad()
     def gradient_norms(self, examples: Sequence[Example]) -> list[float]:
         """For each example, the mean over all weight tensors of its gradient's norm."""
-        named = self.model.network.named_parameters()
-        weights = [weight.requires_grad_() for name, weight in named if ".lora_" not in name]
-        norms = torch.zeros(len(examples), device=self.model.device)
-        for (row,), batch in local_batches(self.model, examples, "gradients", most_rows=1):
-            nll = -predict(self.model, batch).logp[:-1].mean()
-            parts = torch.autograd.grad(nll, weights, allow_unused=True)
-            norms[row] = torch.stack([g.float().norm() for g in parts if g is not None]).mean()
-        return distributed.all_reduce(norms).tolist()
+        means = torch.zeros(len(examples), device=self.model.device)
+        for rows, batch in local_batches(self.model, examples, "gradients", most_rows=1):
+            means[rows] = weight_gradient_norms(
+                self.model, batch, lambda p: -p.logp[:-1].mean()
+            ).mean()
+        return distributed.all_reduce(means).tolist()
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.encoder.tokenizer.decode(list(ids), skip_special_tokens=True).strip()

@@ -1,10 +1,11 @@
 """LoRA adapters: adding one, and its layers' A and B matrices."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -13,10 +14,11 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from llm_unlearn.errors import InputError, first_few
+from llm_unlearn.model.forward import Model
+from llm_unlearn.model.layers import ROUTED, LoraLayer, Shape
 from llm_unlearn.model.source import as_input_error
 from llm_unlearn.model.trainable import Trainable
-
-ROUTED = re.compile(r"\.(experts|router|gate)(\.|$)")  # in a mixture of experts
+from llm_unlearn.runtime import distributed
 
 
 def add_lora(network: Any, rank: int, alpha: float, targets: str | Sequence[str], seed: int) -> Any:
@@ -86,24 +88,35 @@ def _token_layers(network: Any) -> str:
 
 
 def can_merge(network: Any) -> bool:
-    """A soft prompt has no weights to go into, and embeddings may be shared with the head."""
-    return not (network.active_peft_config.is_prompt_learning or adapts_embeddings(network))
+    return not (merge_obstacle(network) or adapts_embeddings(network))
+
+
+def merge_obstacle(network: Any) -> str | None:
+    """What the adapter has that its base has no weights for, if anything."""
+    config = network.active_peft_config
+    if config.is_prompt_learning:
+        return "A soft prompt"
+    if getattr(config, "layer_replication", None):
+        return "An adapter that repeats layers"
+    layers = (module for module in network.modules() if type(module) is LoraLinear)
+    if any(any(layer.lora_bias.values()) and layer.base_layer.bias is None for layer in layers):
+        return "A bias on a layer that has none"
+    return None
 
 
 def adapts_embeddings(network: Any) -> bool:
+    """Whether the embeddings or the head have LoRA. They may share their weights."""
     ends = network.get_input_embeddings(), network.get_output_embeddings()
     return any(hasattr(end, "base_layer") for end in ends)
 
 
-class Shape(NamedTuple):
-    inputs: int
-    outputs: int
-    rank: int
-
-
 def lora_shapes(network: Any) -> list[Shape]:
-    layers = (module for module in network.modules() if type(module) is LoraLinear)
-    return [Shape(layer.in_features, layer.out_features, layer.r["default"]) for layer in layers]
+    return [_shape(module) for module in network.modules() if type(module) is LoraLinear]
+
+
+def _shape(layer: Any) -> Shape:
+    inputs, outputs = layer.in_features, layer.out_features
+    return Shape(inputs, outputs, layer.r["default"] * (inputs + outputs))
 
 
 def has_lora_layers(network: Any) -> bool:
@@ -115,7 +128,7 @@ def has_lora_layers(network: Any) -> bool:
 
 def is_plain_lora(network: Any) -> bool:
     """Whether all that is trained is of the form W + scale · B A, on linear layers."""
-    plain = sum(shape.rank * (shape.inputs + shape.outputs) for shape in lora_shapes(network))
+    plain = sum(shape.weights for shape in lora_shapes(network))
     return plain == sum(p.numel() for p in network.parameters() if p.requires_grad)
 
 
@@ -128,53 +141,62 @@ def require_lora_layers(network: Any) -> None:
         )
 
 
-@dataclass(frozen=True)
-class Layer:
-    """A linear layer with weight W + scale · B A, and the places of A and B in `vector()`."""
-
-    name: str
-    module: Any
-    a: Tensor
-    b: Tensor
-    scale: float
-    a_span: slice
-    b_span: slice
-
-    @property
-    def in_attention(self) -> bool:
-        return (
-            re.search("attn|attention", self.name.rpartition(".")[0].rpartition(".")[2]) is not None
-        )
-
-
 class Adapter(Trainable):
     """A peft adapter in training.
 
     Attributes:
-        layers: Its linear LoRA layers, until `keep_token_layers` narrows them.
+        layers: Its linear layers, until `keep_token_layers` narrows them.
     """
 
     def __init__(self, network: Any) -> None:
         super().__init__(network)
         spans, at = {}, 0
-        for parameter in self.parameters.values():
-            spans[parameter] = slice(at, at := at + parameter.numel())
-        self.layers = []
+        for name, parameter in self.parameters.items():
+            spans[parameter] = slice(at, at := at + self.parts[name].numel())
+        self.layers: list[Any] = self._find_layers(network, spans)
+        self._every_layer = self.layers
+
+    def _find_layers(self, network: Any, spans: dict[Any, slice]) -> list[Any]:
+        fuse_lora_layers(network)
+        layers = []
         for name, module in network.named_modules():
             if type(module) is LoraLinear:
                 a, b = module.lora_A["default"].weight, module.lora_B["default"].weight
-                scale = module.scaling["default"]
-                self.layers.append(
-                    Layer(name, module, a.detach(), b.detach(), scale, spans[a], spans[b])
-                )
-        self._every_layer = self.layers
-        fuse_lora_layers(network)
+                factors = a.detach(), b.detach(), module.scaling["default"]
+                layers.append(LoraLayer(name, module, _shape(module), *factors, spans[a], spans[b]))
+        return layers
+
+    @contextmanager
+    def scaled(self, model: Model, share: float) -> Iterator[Model]:
+        """Yield the model with only a share of what it has learned. At 0 it is the base model."""
+        if share:
+            weights = {n: share * part for n, part in self.parts.items() if ".lora_B." in n}
+            yield replace(model, weights=weights)
+        else:
+            with model.network.disable_adapter():
+                yield model
+
+    def differences(self, layers: Sequence[Any]) -> dict[str, tuple[Tensor, Tensor | None]]:
+        """For this process's `own_part` of the layers, A and B with B A = W − the base's W."""
+        own = distributed.own_part(layers)
+        return {layer.name: (layer.a, layer.scale * layer.b) for layer in own}
+
+    def add_to_a(self, layers: Sequence[Any], changes: dict[str, Tensor]) -> None:
+        """Change the A of `differences`, on all processes. Each gives its own layers' changes."""
+        flat = self.like.new_zeros(self.size)
+        for layer in distributed.own_part(layers):
+            flat[layer.a_span] = changes[layer.name].flatten()
+        self.add(distributed.all_reduce(flat))
+
+    def learned_size(self) -> float:
+        """The root mean square of the weights that started at zero, the B matrices."""
+        return torch.cat([layer.b.flatten() for layer in self.layers]).square().mean().sqrt().item()
 
     def mask_of_a(self) -> Tensor:
-        """(weights,) True at the A matrices."""
+        """(weights,) True at the A matrices, or at the weight of a layer that has no others."""
         mask = self.like.new_zeros(self.size, dtype=torch.bool)
         for layer in self.layers:
-            mask[layer.a_span] = True
+            mask[layer.spans[0]] = True
         return mask
 
     def reset(self, seed: int) -> None:
@@ -212,13 +234,13 @@ def fuse_lora_layers(network: Any, dtype: torch.dtype | None = None) -> None:
     Args:
         dtype: For a model that is not trained, round A and B to this once and not in every pass.
     """
-    for module in filter(_is_plain_layer, network.modules()):
+    for module in filter(is_plain_layer, network.modules()):
         module.forward = partial(_fused_forward, module)
         module.lora_A.to(dtype)
         module.lora_B.to(dtype)
 
 
-def _is_plain_layer(module: Any) -> bool:
+def is_plain_layer(module: Any) -> bool:
     if type(module) is not LoraLinear:
         return False
     return not module.lora_variant and not any(module.lora_bias.values())

@@ -12,8 +12,9 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from llm_unlearn.errors import InputError
-from llm_unlearn.model.adapter import ROUTED
+from llm_unlearn.model.layers import linear_layers, oriented
 from llm_unlearn.model.loading import load_network
+from llm_unlearn.model.quantization import dequantize
 from llm_unlearn.model.source import Source
 from llm_unlearn.runtime import distributed
 from llm_unlearn.runtime.memory import free_bytes
@@ -21,6 +22,7 @@ from llm_unlearn.runtime.progress import log, progress
 
 LEAST_COSINE = 0.3  # between a layer and its base's, on average; unrelated weights have 0
 BYTES_TO_TRAIN = 32  # for each weight of an adapter: its gradient, moments, copies and edits
+FIX = "Give as --base the model that it was fine-tuned from."
 ONLY_LINEAR_LAYERS = (
     "The fine-tuning also changed weights that erase leaves alone, such as embeddings, experts or "
     "the output head. What they have learned stays, so rely on the audit."
@@ -36,17 +38,14 @@ def split_checkpoint(tuned: Source, base: Source, folder: Path) -> tuple[Path, P
         The model's folder and the adapter's.
     """
     room = free_bytes()
-    network, original = (load_network(x, torch.float32, torch.device("cpu")) for x in (tuned, base))
+    network, original = (
+        load_network(x, torch.float32, torch.device("cpu"), dequantize) for x in (tuned, base)
+    )
     ours, theirs = _linear_weights(network), _linear_weights(original)
-    fix = "Give as --base the model that it was fine-tuned from."
-    if {n: w.shape for n, w in ours.items()} != {n: w.shape for n, w in theirs.items()}:
-        raise InputError(f"{tuned.name} has other layers than {base.name}. {fix}")
-    cosines = (F.cosine_similarity(ours[n].flatten(), w.flatten(), 0) for n, w in theirs.items())
-    if torch.stack(list(cosines)).mean() < LEAST_COSINE:
-        raise InputError(f"{tuned.name} has nothing in common with {base.name}. {fix}")
+    require_same_family(tuned.name, ours, base.name, theirs)
     factors = _split_layers(ours, theirs, room)
     if not factors:
-        raise InputError(f"{tuned.name} has the same layers as {base.name}. {fix}")
+        raise InputError(f"{tuned.name} has the same layers as {base.name}. {FIX}")
     if _other_weights_differ(network, original):
         log.warning("WARNING: %s", ONLY_LINEAR_LAYERS)
     network.save_pretrained(folder / "model")
@@ -68,6 +67,21 @@ def split_checkpoint(tuned: Source, base: Source, folder: Path) -> tuple[Path, P
     return folder / "model", folder / "adapter"
 
 
+def require_same_family(
+    name: str, ours: dict[str, Tensor], base: str, theirs: dict[str, Tensor]
+) -> None:
+    """Refuse a base from which the model cannot have been fine-tuned. It reads a few weights."""
+    if {n: w.shape for n, w in ours.items()} != {n: w.shape for n, w in theirs.items()}:
+        raise InputError(f"{name} has other layers than {base}. {FIX}")
+    cosines = [
+        F.cosine_similarity(ours[n][:16].flatten().float(), weight[:16].flatten().float(), 0)
+        for n, weight in theirs.items()
+        if weight.ndim > 1
+    ]
+    if torch.stack(cosines).mean() < LEAST_COSINE:
+        raise InputError(f"{name} has nothing in common with {base}. {FIX}")
+
+
 def _split_layers(
     tuned: dict[str, Tensor], base: dict[str, Tensor], room: int
 ) -> dict[str, tuple[Tensor, Tensor]]:
@@ -85,8 +99,8 @@ def _split_layers(
             if (needed := BYTES_TO_TRAIN * adapted * total / done) > room:
                 raise InputError(
                     f"Editing the difference from the base would take about {needed / 1e9:.0f} GB, "
-                    f"and {room / 1e9:.0f} GB are free. Use a larger device, or leave out --base, "
-                    "so that the rows are only suppressed."
+                    f"and {room / 1e9:.0f} GB are free. Set lora.enabled=false, which edits "
+                    "the weights themselves and can be sharded."
                 )
             bar.update()
     return factors
@@ -122,10 +136,5 @@ def _other_weights_differ(network: Any, base: Any) -> bool:
 
 def _linear_weights(network: Any) -> dict[str, Tensor]:
     """Views of the weights of the linear layers that erase edits, each (outputs, inputs)."""
-    return {
-        name: layer.weight.detach().T if isinstance(layer, Conv1D) else layer.weight.detach()
-        for name, layer in network.named_modules()
-        if isinstance(layer, torch.nn.Linear | Conv1D)
-        and layer is not network.get_output_embeddings()
-        and not ROUTED.search(name)
-    }
+    layers = linear_layers(network).items()
+    return {name: oriented(layer, layer.weight.detach()) for name, layer in layers}

@@ -15,6 +15,7 @@ from llm_unlearn.data.tokens import Example
 from llm_unlearn.errors import NumericalError
 from llm_unlearn.model.attention import within_rows
 from llm_unlearn.model.precision import upcast, upcast_dtype
+from llm_unlearn.model.sharding import is_sharded
 from llm_unlearn.runtime import distributed
 from llm_unlearn.runtime.progress import progress, warn_once
 
@@ -31,7 +32,7 @@ class Model:
         packs_up_to: Rows of at most this many tokens may be packed; 0 if the model forbids it.
         weights: Tensors to use in place of the network's parameters of the same names. This is
             how a reference model shares the frozen weights of the model in training.
-        mixed_precision: Whether float32 weights other than LoRA's lie among bfloat16 ones.
+        mixed_precision: Whether float32 weights other than LoRA's are multiplied in bfloat16.
         uses_graphs: Whether training may replay CUDA graphs.
     """
 
@@ -54,6 +55,15 @@ class Model:
     @property
     def device(self) -> torch.device:
         return self.network.device
+
+    @property
+    def is_sharded(self) -> bool:
+        return is_sharded(self.network)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision of the layers' products."""
+        return torch.bfloat16 if self.mixed_precision else self.network.dtype
 
     def layout_for(self, examples: Sequence[Example], share: bool = True) -> Layout:
         if any(len(example.ids) > self.packs_up_to for example in examples):
@@ -174,20 +184,33 @@ def local_batches(
     label: str = "",
     share: bool = True,
     most_rows: int = sys.maxsize,
+    every_row: bool = False,
 ) -> Iterator[tuple[list[int], Batch]]:
     """This process's micro-batches, each with the positions of its rows in `examples`.
+
+    With a sharded model, all processes get equally many. A filler has no positions and holds the
+    first example: it must be run as any other, and its result dropped.
 
     Args:
         label: Shows a progress bar.
         share: Whether rows may share a prefix, which adds up their gradients there. If not, a
             batch is half the size, to leave room for what is gathered from each row's.
+        every_row: Whether every process gets all of the rows, and not its share.
     """
     layout = model.layout_for(examples, share)
-    mine = shard(examples, layout, distributed.rank(), distributed.world_size())
+    me, parts = (0, 1) if every_row else (distributed.rank(), distributed.world_size())
     tokens = model.batch_tokens if share else model.batch_tokens // 2
-    with progress(label, len(mine), "row") as bar:
-        for rows in micro_batches(examples, mine, layout, tokens, most_rows):
-            yield rows, collate([examples[row] for row in rows], layout, model.device)
+
+    def runs_of(part: int) -> list[list[int]]:
+        rows = shard(examples, layout, part, parts)
+        return list(micro_batches(examples, rows, layout, tokens, most_rows))
+
+    runs = runs_of(me)
+    if model.is_sharded:
+        runs += [[]] * (max(len(runs_of(part)) for part in range(parts)) - len(runs))
+    with progress(label, sum(map(len, runs)), "row") as bar:
+        for rows in runs:
+            yield rows, collate([examples[row] for row in rows or [0]], layout, model.device)
             bar.update(len(rows))
 
 
@@ -224,7 +247,7 @@ def per_token(
     found = torch.zeros(starts[-1], width, dtype=torch.float64, device=model.device)
     for rows, batch in local_batches(model, examples, label):
         places = [at for row in rows for at in range(starts[row], starts[row + 1])]
-        found[places] = figures(predict(model, batch)).double()
+        found[places] = figures(predict(model, batch))[: len(places)].double()
     if not distributed.all_reduce(found).isfinite().all():
         raise NumericalError(
             "The model gave a non-finite NLL. Check its weights, or set model.dtype=float32."

@@ -14,6 +14,7 @@ from llm_unlearn.data.batches import Batch, Layout, collate, micro_batches
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.model.attention import unpack, within_rows
 from llm_unlearn.model.forward import Model, context_of, run_line
+from llm_unlearn.model.sharding import in_step, plain_network
 from llm_unlearn.runtime import distributed
 from llm_unlearn.runtime.progress import progress
 
@@ -24,7 +25,6 @@ Tokens = Sequence[int]
 Choose = Callable[[Tensor, Sequence[int], Sequence[int]], list[int]]
 
 
-@torch.inference_mode()
 def generate(
     model: Model,
     prompts: Sequence[Tokens],
@@ -56,7 +56,12 @@ def generate(
     said: dict[int, list[int]] = {row: [] for row in mine}
     rows = [row for row in mine if most[row] > 0]
     widest = max((len(prompts[row]) + most[row] for row in rows), default=0)
-    with progress(label, len(rows), "row") as bar:
+    with (
+        torch.inference_mode(not model.is_sharded),  # FSDP reuses its tensors in training
+        torch.no_grad(),
+        in_step(model.network),
+        progress(label, len(rows), "row") as bar,
+    ):
         if widest > model.packs_up_to:
             for row in rows:
                 said[row] = _alone(model, prompts[row], stops, most[row], choose, row)
@@ -76,14 +81,17 @@ def _alone(
         chosen = choose(logits, [row], [ids.shape[1] - len(prompt)])
         return F.one_hot(ids.new_tensor(chosen), logits.shape[1]).to(logits)
 
-    network = getattr(model.network, "get_base_model", lambda: model.network)()
+    network = plain_network(model.network)
     network.generation_config = GenerationConfig(
         do_sample=False, max_new_tokens=most, eos_token_id=list(stops), pad_token_id=stops[0]
     )
     ids = torch.tensor([prompt], device=model.device)
     with model.autocast():
         line = model.network.generate(
-            input_ids=ids, attention_mask=torch.ones_like(ids), logits_processor=[only_the_chosen]
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            logits_processor=[only_the_chosen],
+            synced_gpus=False,
         )
     return [token for token in line[0, len(prompt) :].tolist() if token not in stops]
 

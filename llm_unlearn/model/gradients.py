@@ -1,4 +1,4 @@
-"""Backward passes that keep rows apart: each LoRA layer's signals, and each row's gradient."""
+"""Backward passes that keep rows apart: each linear layer's signals, and each row's gradient."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -11,8 +11,10 @@ from torch import Tensor
 
 from llm_unlearn.data.batches import Batch, Layout, collate
 from llm_unlearn.data.tokens import Example
-from llm_unlearn.model.adapter import ROUTED, Adapter, Layer
+from llm_unlearn.model.adapter import Adapter
 from llm_unlearn.model.forward import Model, Prediction, local_batches, predict
+from llm_unlearn.model.layers import ROUTED, DenseLayer, Layer
+from llm_unlearn.model.sharding import units
 from llm_unlearn.model.shortcuts import PROBE
 from llm_unlearn.runtime import distributed
 from llm_unlearn.runtime.memory import free_bytes
@@ -55,6 +57,33 @@ def observe(
             hooks.enter_context(layer.module.register_forward_hook(partial(tap, layer)))
         total = loss(predict(model, batch))
     torch.autograd.grad(total, roots)
+
+
+@torch.enable_grad()
+def weight_gradient_norms(
+    model: Model, batch: Batch, loss: Callable[[Prediction], Tensor]
+) -> Tensor:
+    """The norm of each weight tensor's gradient, but for LoRA's. No gradient is kept."""
+    norms, watched = [], set()
+
+    def measure(weight: Any) -> None:
+        norms.append(weight.grad.float().norm())
+        weight.grad = None
+
+    def watch(unit: Any, _inputs: Any) -> None:
+        """Only now does a sharded layer have the weights that its gradient goes to."""
+        for weight in unit.parameters():
+            if weight.requires_grad and weight not in watched:
+                watched.add(weight)
+                hooks.enter_context(weight.register_post_accumulate_grad_hook(measure))
+
+    for name, weight in model.network.named_parameters():
+        weight.requires_grad_(".lora_" not in name)
+    with ExitStack() as hooks:
+        for unit in {model.network, *units(model.network)}:
+            hooks.enter_context(unit.register_forward_pre_hook(watch))
+        loss(predict(model, batch)).backward()
+    return torch.stack(norms)
 
 
 @torch.no_grad()
@@ -108,11 +137,12 @@ def row_gradients(
     most_rows = max(1, min(room, len(examples)))
     buffer = adapter.like.new_empty(most_rows, adapter.size)
     for rows, batch in local_batches(model, examples, label, share=False, most_rows=most_rows):
-        gradients = buffer[: len(rows)].zero_()
+        gradients = buffer[: len(batch.slots)].zero_()
         observe(
             model, adapter.layers, batch, lambda p: p.nll.sum(), partial(_add, gradients, batch)
         )
-        yield rows, gradients
+        if rows:
+            yield rows, gradients
 
 
 def _add(gradients: Tensor, batch: Batch, layer: Layer, x: Tensor, g: Tensor) -> None:
@@ -121,6 +151,9 @@ def _add(gradients: Tensor, batch: Batch, layer: Layer, x: Tensor, g: Tensor) ->
     def by_row(signal: Tensor) -> Tensor:
         return signal.index_select(0, batch.slots.flatten()).unflatten(0, batch.slots.shape)
 
+    if isinstance(layer, DenseLayer):  # ∂/∂W = gᵀx
+        layer.within(gradients).add_((by_row(g) * batch.present[..., None]).mT @ by_row(x))
+        return
     narrow_g, narrow_x = (
         by_row(narrow) * batch.present[..., None]
         for narrow in (g @ layer.b.to(g), x @ layer.a.to(x).T)

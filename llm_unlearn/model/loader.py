@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,15 @@ from llm_unlearn.model.adapter import (
     can_merge,
     fuse_lora_layers,
     is_plain_lora,
+    lora_shapes,
 )
+from llm_unlearn.model.difference import require_same_family
 from llm_unlearn.model.embeddings import stored_embeddings
 from llm_unlearn.model.forward import Model, context_of
+from llm_unlearn.model.full_weights import FullWeights
 from llm_unlearn.model.gradients import keep_token_layers
+from llm_unlearn.model.layers import Shape, dense_shape, linear_layers
+from llm_unlearn.model.sharding import shard
 from llm_unlearn.model.source import Source, reference_for
 from llm_unlearn.model.trainable import Trainable
 from llm_unlearn.recipe.settings import Recipe
@@ -32,6 +37,7 @@ from llm_unlearn.runtime import distributed
 from llm_unlearn.runtime.files import digest
 from llm_unlearn.store.manifest import read_manifest
 
+CHECKPOINT_ABOVE = 2e9  # parameters
 MOST_CHARACTERS_A_TOKEN = 32  # over a whole row; English has about four
 
 
@@ -45,15 +51,24 @@ class ModelLoader:
     def __init__(self, recipe: Recipe, source: Source, whole: "ModelLoader | None" = None) -> None:
         self.recipe, self.source, self.whole = recipe, source, whole or self
         self._encoded: dict[tuple, Example] = {}
-        # Rounding a model that was merged here would take back part of the unlearning.
+        self._is_verified = False
+        # Rounding a model that was written here would take back part of its training.
         made_by = {read_manifest(folder).get("stage") for folder in source.base_folders}
-        exact = made_by & {"unlearn", "export"} and recipe.model.dtype == "auto"
-        self.dtype = loading.choose_dtype("float32" if exact else recipe.model.dtype)
+        is_ours = made_by & {"finetune", "retrain", "unlearn", "export"}
+        is_exact = is_ours and recipe.model.dtype == "auto"
+        self.training_dtype = loading.choose_dtype(recipe.model.dtype)
+        self.dtype = self.training_dtype
+        if is_exact and loading.stored_dtype(source) == str(torch.float32):
+            self.dtype = torch.float32
+        self.shards = recipe.model.shard and distributed.has_group()
+        self.trains_all = not recipe.lora.enabled
+        self.has_base = bool(source.adapter or source.base)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
         """All that decides this model's output on a row."""
         stated = {"prompt_format": self.recipe.data.prompt_format, "template": self._template}
+        stated["quantization"] = self.source.quantization
         return {
             **{name: digest(text) for name, text in stated.items() if text},
             **distributed.on_rank_zero(self.source.hashes),
@@ -68,7 +83,12 @@ class ModelLoader:
 
     def training_identity(self, seed: int) -> dict[str, Any]:
         """`identity`, and all that decides the adapter that `trainable` returns."""
-        fresh = None if self.source.adapter else self.recipe.lora.model_dump() | {"seed": seed}
+        if self.trains_all:
+            base = self.source.base and self.reference(self.source.base).identity["model"]
+            precisions = [str(self.training_dtype), self.recipe.model.export_dtype]
+            return self.identity | {"fresh_adapter": None, "base": base, "all_weights": precisions}
+        lora = self.recipe.lora.model_dump(exclude={"enabled"})
+        fresh = None if self.source.adapter else lora | {"seed": seed}
         return self.identity | {"fresh_adapter": fresh}
 
     @cached_property
@@ -91,6 +111,17 @@ class ModelLoader:
     def skeleton(self) -> Any:
         """The network with its adapter but without weights, for checks before the slow work."""
         return self.with_adapter(loading.load_skeleton(self.source), seed=0)
+
+    @cached_property
+    def shapes(self) -> list[Shape]:
+        """Those of the linear layers that are trained."""
+        if self.trains_all:
+            return list(map(dense_shape, linear_layers(self.skeleton).values()))
+        return lora_shapes(self.skeleton)
+
+    @cached_property
+    def is_quantized(self) -> bool:
+        return loading.is_quantized(self.source)
 
     def reference(self, name: str) -> "ModelLoader":
         """The loader of another model or adapter that this one is compared with."""
@@ -149,29 +180,26 @@ class ModelLoader:
                 "so their outputs cannot be compared. Set model.tokenizer to use one for both."
             )
 
-    def network(self, dtype: torch.dtype | None = None) -> Any:
-        gc.collect()  # an earlier step's model may be held only by cycles among its layers
-        return loading.load_network(self.source, dtype or self.dtype, distributed.device())
-
     def with_adapter(self, network: Any, seed: int) -> Any:
-        """The source's own adapter, or a fresh one."""
-        lora = self.recipe.lora
-        if self.source.adapter:
-            return network
-        return add_lora(network, lora.rank, lora.alpha, lora.targets, seed)
+        """The source's own adapter or a fresh one, unless all weights are trained."""
+        return network if self.source.adapter or self.trains_all else self._with_lora(network, seed)
 
     def frozen(self, merge: bool = True) -> Model:
         """The model for forward passes. With `merge`, a float32 one merges its adapter."""
-        network = self.network()
-        if not self.source.adapter:
-            return self._prepared(network)
-        if merge and self.dtype.itemsize >= 4 and can_merge(network):
-            return self._prepared(network.merge_and_unload())
+        network = self._network()
+        if merge and self.dtype.itemsize >= 4 and self._can_merge(network):
+            network = network.merge_and_unload()
         fuse_lora_layers(network, self.dtype)
-        return self._prepared(network)
+        return self._prepared(self._placed(network))
 
     def trainable(self, seed: int) -> tuple[Model, Adapter]:
-        network = self.with_adapter(self.network(), seed)
+        """The model with what the recipe trains: an adapter, or all of its weights."""
+        return self._with_all_weights() if self.trains_all else self.with_own_adapter(seed)
+
+    def with_own_adapter(self, seed: int) -> tuple[Model, Adapter]:
+        """The model with its adapter in training, or with a fresh one if it has none."""
+        network = self._network()
+        network = self._placed(network if self.source.adapter else self._with_lora(network, seed))
         adapter = Adapter(network)  # first, so that the trial of packing runs the fused layers
         model = self._prepared(network)
         keep_token_layers(model, adapter)
@@ -181,28 +209,76 @@ class ModelLoader:
         """The model with a new adapter to train, so that any two models start training alike.
 
         A plain LoRA adapter stays under the new one, frozen. Any other is merged in float32,
-        since half precision would round part of an unlearning away.
+        since half precision would round part of an unlearning away, or else trains on itself.
         """
-        lora = self.recipe.lora
-        if not self.source.adapter or not can_merge(self.skeleton):
-            return self.trainable(seed)
-        if is_plain_lora(self.skeleton):
-            network = self.network()
+        if self.source.adapter and is_plain_lora(self.skeleton) and can_merge(self.skeleton):
+            network = self._network()
+        elif self._can_merge(self.skeleton):
+            network = self._network(torch.float32).merge_and_unload()
         else:
-            network = self.network(torch.float32).merge_and_unload()
-        network = add_lora(network, lora.rank, lora.alpha, lora.targets, seed)
+            return self.with_own_adapter(seed)
+        network = self._placed(self._with_lora(network, seed))
         fuse_lora_layers(network)
         weights = Trainable(network)
         return self._prepared(network), weights
 
     def merged(self) -> Model:
         """The model with its adapter merged into weights of its own precision, where it can be."""
-        network = self.network()
-        mergeable = self.source.adapter and can_merge(network)
-        return self._prepared(network.merge_and_unload() if mergeable else network)
+        network = self._network()
+        network = network.merge_and_unload() if self._can_merge(network) else network
+        return self._prepared(self._placed(network))
+
+    def _with_all_weights(self) -> tuple[Model, Adapter]:
+        """The weights are float32, whatever precision they are multiplied in."""
+
+        def files(name: str | None) -> dict[str, torch.Tensor]:
+            source = self.source.other(name or self.source.name)
+            network = loading.load_network(source, None, torch.device("cpu"), verify=False)
+            return {name: weight.detach() for name, weight in network.named_parameters()}
+
+        network = self._network(torch.float32)
+        base = self.source.base
+        if base:
+            require_same_family(self.source.name, files(None), base, files(base))
+        network = self._placed(network.requires_grad_(), torch.float32, self.training_dtype)
+        weights = FullWeights(network, partial(files, None), partial(files, base), self.frozen)
+        model = self._prepared(network)
+        model.mixed_precision, model.uses_graphs = self.training_dtype.itemsize < 4, False
+        keep_token_layers(model, weights)
+        return model, weights
+
+    def _network(self, dtype: torch.dtype | None = None) -> Any:
+        """On the device or, if it is yet to be sharded, mapped from its files."""
+        gc.collect()  # an earlier step's model may be held only by cycles among its layers
+        device = torch.device("cpu") if self.shards else distributed.device()
+        dtype = None if self.shards else dtype or self.dtype
+        network = loading.load_network(self.source, dtype, device, verify=not self._is_verified)
+        self._is_verified = True
+        return network
+
+    def _placed(self, network: Any, *dtypes: torch.dtype) -> Any:
+        if self.shards:
+            shard(network, *dtypes or (self.dtype, self.dtype))
+        return network
+
+    def _with_lora(self, network: Any, seed: int) -> Any:
+        lora = self.recipe.lora
+        return add_lora(network, lora.rank, lora.alpha, lora.targets, seed)
+
+    def _can_merge(self, network: Any) -> bool:
+        """Merging would make a sharded or quantised model whole."""
+        is_whole = not (self.shards or self.is_quantized)
+        return bool(self.source.adapter) and is_whole and can_merge(network)
+
+    @cached_property
+    def recomputes(self) -> bool:
+        """Whether gradient checkpointing is on."""
+        if (stated := self.recipe.model.gradient_checkpointing) is not None:
+            return stated
+        return loading.load_skeleton(self.source).num_parameters() > CHECKPOINT_ABOVE
 
     def _prepared(self, network: Any) -> Model:
         settings = self.recipe.model
-        model = loading.prepare(network, settings.batch_tokens, settings.gradient_checkpointing)
-        model.uses_graphs = settings.cuda_graphs and model.device.type == "cuda"
+        model = loading.prepare(network, settings.batch_tokens, self.recomputes)
+        model.uses_graphs = settings.cuda_graphs and model.device.type == "cuda" and not self.shards
         return model

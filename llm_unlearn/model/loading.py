@@ -1,6 +1,7 @@
 """Models and tokenizers from their files."""
 
 import re
+from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
@@ -18,18 +19,19 @@ from transformers import (
 from transformers.utils.logging import disable_progress_bar
 
 from llm_unlearn.errors import InputError, first_few
+from llm_unlearn.model import quantization
 from llm_unlearn.model.base_fingerprint import matches_base
 from llm_unlearn.model.embeddings import resize_vocabulary, stored_embeddings
 from llm_unlearn.model.forward import Model
 from llm_unlearn.model.rebasing import alters_base, doubled, rebased_weights
 from llm_unlearn.model.shortcuts import allow_packing, is_causal, recompute_activations
-from llm_unlearn.model.source import Source, as_input_error, locate
+from llm_unlearn.model.source import Source, as_input_error, locate, split_revision
 from llm_unlearn.runtime import distributed
 
 disable_progress_bar()  # a bar for each of the many loads of a run would bury ours
 
 BATCH_TOKENS = {"cpu": 1280, "cuda": 4096}
-CHECKPOINT_ABOVE = 2e9  # parameters
+FIT = "Give the model that the adapter was trained on."
 
 
 def choose_dtype(name: str) -> torch.dtype:
@@ -45,12 +47,18 @@ def choose_dtype(name: str) -> torch.dtype:
 
 def load_config(source: Source) -> Any:
     with as_input_error(f"read the configuration of {source.name}", "Give a transformers model."):
-        return AutoConfig.from_pretrained(locate(source.name), trust_remote_code=source.trusted)
+        config = AutoConfig.from_pretrained(locate(source.name), trust_remote_code=source.trusted)
+    quantization.require_readable(source.name, config, source.quantization)
+    return config
 
 
 def stored_dtype(source: Source) -> str:
     """The precision of the base model's files, whatever it is loaded in."""
     return str(load_config(source).dtype)
+
+
+def is_quantized(source: Source) -> bool:
+    return bool(source.quantization or quantization.stored_method(load_config(source)))
 
 
 def is_multimodal(source: Source) -> bool:
@@ -85,10 +93,30 @@ def load_tokenizer(source: Source) -> Any:
     return tokenizer
 
 
-def load_network(source: Source, dtype: torch.dtype, device: torch.device) -> Any:
-    """The plain transformers or peft model."""
-    network = load_base(source, dtype, device, _auto_class(source))
+def load_network(
+    source: Source,
+    dtype: torch.dtype | None,
+    device: torch.device,
+    convert: Callable[[Any], None] = lambda _: None,
+    verify: bool = True,
+) -> Any:
+    """The plain transformers or peft model.
+
+    Args:
+        dtype: None for the checkpoint's own. On a CPU its files are then mapped, and not copied.
+        convert: Changes the base model before it gets its adapter.
+        verify: Read every weight, to refuse broken ones and an adapter that was made for others.
+    """
+    convert(network := load_base(source, dtype, device, _auto_class(source)))
     network = _with_adapter(network, source, source.adapter) if source.adapter else network
+    if not verify:
+        return network
+    if source.adapter:
+        with as_input_error(f"read {source.adapter}", FIT):
+            if not matches_base(network, stored_dtype(source), locate(source.adapter)):
+                raise InputError(
+                    f"{source.adapter} was made for other weights than the model's. {FIT}"
+                )
     # Some attention kernels turn a NaN into 0, so it need not show in the output.
     if broken := [name for name, p in network.named_parameters() if not p.sum().isfinite()]:
         raise InputError(
@@ -97,16 +125,18 @@ def load_network(source: Source, dtype: torch.dtype, device: torch.device) -> An
     return network
 
 
-def load_base(source: Source, dtype: torch.dtype, device: torch.device, kind: Any) -> Any:
+def load_base(source: Source, dtype: torch.dtype | None, device: torch.device, kind: Any) -> Any:
     """The model without its adapter. Missing weights are an error, not random numbers."""
+    options = quantization.loading_options(load_config(source), source.quantization)
     with as_input_error(f"load {source.name}", "Give a complete causal language model."):
         network, report = kind.from_pretrained(
             locate(source.name),
-            dtype=dtype,
+            dtype=dtype or "auto",
             device_map=device,
             trust_remote_code=source.trusted,
             output_loading_info=True,
             use_kernels=False,  # hub kernels are downloaded code, and some have no backward pass
+            **options,
         )
     if missing := sorted(report["missing_keys"]):
         raise InputError(
@@ -118,7 +148,9 @@ def load_base(source: Source, dtype: torch.dtype, device: torch.device, kind: An
             f"{source.name} has weights that its configuration leaves out: {first_few(spare, 2)}. "
             "Restore its config.json."
         )
-    network.name_or_path = network.config.name_or_path = source.origin or source.name
+    quantization.adopt_layers(network, dtype or network.dtype)
+    name, _ = split_revision(source.origin or source.name)
+    network.name_or_path = network.config.name_or_path = name
     return network
 
 
@@ -148,15 +180,15 @@ def _with_adapter(base: Any, source: Source, adapter: str) -> Any:
     config, sizes = _adapter_config(adapter), stored_embeddings(source)
     config.base_model_name_or_path, vocabulary = base.name_or_path, base.config.get_text_config()
     is_resized = any(size != vocabulary.vocab_size for size in sizes.values())
-    fix = "Give the model that the adapter was trained on."
-    with as_input_error(f"load {adapter}, which does not fit {base.name_or_path}", fix):
+    with as_input_error(f"load {adapter}, which does not fit {base.name_or_path}", FIT):
         for size in set(sizes.values()):
             resize_vocabulary(base, size)
         if alters_base(config):
             pristine = load_base(source, torch.float32, torch.device("cpu"), _auto_class(source))
             resize_vocabulary(pristine, vocabulary.vocab_size)
-            weights = rebased_weights(_peft_model(deepcopy(pristine), adapter, config), pristine)
+            adapted = _peft_model(deepcopy(pristine), adapter, config)
             stored = load_peft_weights(str(locate(adapter)), device="cpu") if sizes else {}
+            weights = rebased_weights(adapted, pristine, stored)
             network = get_peft_model(base, doubled(config))
             set_peft_model_state_dict(network, {name: stored[name] for name in sizes} | weights)
         else:
@@ -164,9 +196,6 @@ def _with_adapter(base: Any, source: Source, adapter: str) -> Any:
         trained = getattr(config, "modules_to_save", None) or ()
         is_frozen = any(name.split(".")[-2] not in trained for name in sizes)
         network.stores_embeddings = is_resized or is_frozen
-        is_its_base = matches_base(network, stored_dtype(source), locate(adapter))
-    if not is_its_base:
-        raise InputError(f"{adapter} was made for other weights than the model's. {fix}")
     return network
 
 
@@ -179,21 +208,23 @@ def _peft_model(base: Any, adapter: str, config: Any) -> Any:
     report = network.load_adapter(locate(adapter), "default", is_trainable=True, **options)
     # With resized embeddings, peft saves a trained module a second time under such a name.
     spare = [name for name in report.unexpected_keys if ".modules_to_save." not in name]
-    if odd := sorted([*report.missing_keys, *spare]):
+    own = dict(network.named_parameters())  # which has a tied weight under only one name
+    missing = [name for name in report.missing_keys if name in own or ".token_adapter." not in name]
+    if odd := sorted([*missing, *spare]):
         raise ValueError(f"they differ at {first_few(odd, 2)}")
     if config.is_prompt_learning:
         network.prompt_encoder["default"].embedding.requires_grad_()
     return network
 
 
-def prepare(network: Any, batch_tokens: int | None = None, recompute: bool | None = None) -> Model:
-    """Make a network ready for `predict`. Settings left as None follow its size and device."""
+def prepare(network: Any, batch_tokens: int | None = None, recompute: bool = False) -> Model:
+    """Make a network ready for `predict`. With `recompute`, it keeps few activations."""
     model = Model(network.eval(), batch_tokens or BATCH_TOKENS[network.device.type])
     allow_packing(model)
     dtypes = {weight.dtype for name, weight in network.named_parameters() if ".lora_" not in name}
     model.mixed_precision = {torch.bfloat16, torch.float32} <= dtypes
     if not (model.packs_up_to or is_causal(model)):
         raise InputError("The model looks at later tokens, as BERT does. Give a causal one.")
-    if network.num_parameters() > CHECKPOINT_ABOVE if recompute is None else recompute:
+    if recompute:
         recompute_activations(model)
     return model

@@ -19,10 +19,12 @@ def upcast(values: Tensor) -> Tensor:
 class InFloat32(TorchFunctionMode):
     """Upcasts half-precision arguments, one operation at a time, so that no weight stays copied."""
 
+    is_paused = False
+
     def __torch_function__(
         self, function: Any, _types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function.__name__ != "__get__":  # such as a weight's shape
+        if not self.is_paused and function.__name__ != "__get__":  # such as a weight's shape
             args, kwargs = _upcast_nested((args, kwargs))
         return function(*args, **kwargs or {})
 

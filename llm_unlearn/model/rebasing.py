@@ -5,6 +5,7 @@ learned is its difference from that start, which is a plain LoRA adapter of twic
 """
 
 import re
+from collections.abc import Collection
 from copy import deepcopy
 from typing import Any
 
@@ -34,14 +35,19 @@ def doubled(config: Any) -> Any:
 
 
 @torch.no_grad()
-def rebased_weights(adapted: Any, base: Any) -> dict[str, Tensor]:
-    """The weights of the `doubled` adapter that makes `base` the peft model `adapted`."""
+def rebased_weights(adapted: Any, base: Any, stored: Collection[str] = ()) -> dict[str, Tensor]:
+    """The weights of the `doubled` adapter that makes `base` the peft model `adapted`.
+
+    Args:
+        stored: The names of base weights that the adapter's file has, and that stay altered.
+    """
     weights = get_peft_model_state_dict(adapted, save_embedding_layers=False)
     for name, layer in adapted.get_base_model().named_modules():
         if (key := f"base_model.model.{name}") + ".lora_A.weight" in weights:
             a, b = (weights[f"{key}.lora_{side}.weight"].float().cpu() for side in "AB")
             taken = base.get_submodule(name).weight.float() - layer.weight.float().cpu()
             taken = (taken.T if layer.fan_in_fan_out else taken) / layer.scaling["default"]
+            taken *= f"{key}.base_layer.weight" not in stored
             a, b = _factors(b @ a - taken, 2 * len(a))
             weights |= {f"{key}.lora_A.weight": a, f"{key}.lora_B.weight": b}
     return weights

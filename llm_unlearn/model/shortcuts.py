@@ -13,7 +13,7 @@ from llm_unlearn.data.batches import Layout, collate
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.model import attention
 from llm_unlearn.model.forward import Model, predict
-from llm_unlearn.model.precision import InFloat32
+from llm_unlearn.model.sharding import in_float32
 from llm_unlearn.runtime.progress import warn_once
 
 WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size")
@@ -50,7 +50,7 @@ def _uses_sdpa(network: Any) -> bool:
 def _packed_equals_padded(model: Model) -> bool:
     """Compare the two layouts in float32: half precision alone can alter the logits by 10%."""
     try:
-        with InFloat32():
+        with in_float32(model.network):
             padded, packed = (
                 predict(model, collate(PROBE, layout, model.device)).logits
                 for layout in (Layout.PADDED, Layout.SHARED)

@@ -32,9 +32,13 @@ PICKLED_WEIGHTS = ["pytorch_model*.bin", "adapter_model.bin"]
 class Source:
     """A base model and, optionally, a PEFT adapter for it. Each is a folder or a hub name.
 
+    A hub name may end in `@REVISION`.
+
     Attributes:
         trusted: Whether code that comes with them may run.
         origin: What adapters should call the base model, if `name` is only a copy of it.
+        quantization: How the model's linear layers are quantised as they are loaded, if at all.
+        base: The model that this one was fine-tuned from, if all of its weights were trained.
     """
 
     name: str
@@ -42,6 +46,8 @@ class Source:
     tokenizer: str | None = None
     trusted: bool = False
     origin: str | None = None
+    quantization: str | None = None
+    base: str | None = None
 
     def __post_init__(self) -> None:
         if is_adapter(self.name):
@@ -55,8 +61,8 @@ class Source:
             )
 
     def other(self, name: str, adapter: str | None = None) -> "Source":
-        """Another model, with the same tokenizer and trust."""
-        return Source(name, adapter, self.tokenizer, self.trusted)
+        """Another model, with the same tokenizer, trust and quantisation."""
+        return Source(name, adapter, self.tokenizer, self.trusted, None, self.quantization)
 
     @property
     def base_folders(self) -> list[Path]:
@@ -93,7 +99,18 @@ def reference_for(model: Source, name: str) -> Source:
         return model.other(model.name, name)
     with as_input_error(f"read the configuration of {name}", "Give a PEFT adapter's folder."):
         config = json.loads((locate(name) / "adapter_config.json").read_bytes())
-    return model.other(config.get("base_model_name_or_path") or model.name, name)
+    base = config.get("base_model_name_or_path")
+    return model.other(at_revision(base, config.get("revision")) if base else model.name, name)
+
+
+def at_revision(name: str, revision: str | None) -> str:
+    return f"{name}@{revision}" if revision and not Path(name).is_dir() else name
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    """A hub name and its revision. A folder has none."""
+    repository, _, revision = (name, "", "") if Path(name).is_dir() else name.partition("@")
+    return repository, revision or None
 
 
 def is_adapter(name: str) -> bool:
@@ -104,7 +121,7 @@ def locate(name: str, with_weights: bool = True) -> Path:
     """The folder of a model or adapter, downloaded if `name` is on the hub."""
     if Path(name).is_dir():
         return Path(name)
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@[\w./-]+)?", name):
         raise InputError(f"There is no model folder {name}. Check the path.")
     return _download(name, with_weights)
 
@@ -112,7 +129,9 @@ def locate(name: str, with_weights: bool = True) -> Path:
 @cache
 def _download(name: str, with_weights: bool) -> Path:
     def fetch(patterns: list[str]) -> Path:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+        repository, revision = split_revision(name)
+        files: dict = {"allow_patterns": patterns, "ignore_patterns": "*/*"}
+        return Path(snapshot_download(repository, revision=revision, **files))
 
     fix = (
         "It is not a folder here. Check the name; for a gated model, accept its licence and run "

@@ -15,6 +15,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    TypeAdapter,
     model_validator,
 )
 
@@ -25,6 +26,7 @@ METHOD_NAMES = (
     "erase", "retrain", "gentle", "gradascent", "graddiff", "graddiff_kl", "npo", "simnpo", "dpo",
     "altpo", "wga", "satimp", "undial", "ceu", "rmu", "pdu", "projgd", "newton", "woodbury",
 )  # fmt: skip
+FULL_LR = 1e-5  # for training all weights
 ScoreName = Literal["forecast", "pilot", "leverage", "grad_norm", "loss"]
 
 
@@ -102,6 +104,8 @@ class Section(BaseModel):
 class ModelSettings(Section):
     name: Place = None
     """The causal language model: a folder or a hub name."""
+    revision: Annotated[str, BeforeValidator(_as_text)] | None = None
+    """Its branch, tag or commit on the hub. Any other hub name takes one as `NAME@REVISION`."""
     adapter: Place = None
     """A PEFT adapter for it."""
     base: Place = None
@@ -112,11 +116,17 @@ class ModelSettings(Section):
     """Run the code that comes with a model, if it needs any."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The precision of the base weights; `auto` is bfloat16 where the hardware has it."""
+    quantization: Literal["nf4"] | None = None
+    """Hold the base model's linear layers in 4 bits, as QLoRA does. It needs bitsandbytes."""
+    export_dtype: Literal["float32", "checkpoint"] = "float32"
+    """The precision of a whole model that is written. The checkpoint's own may undo some work."""
+    shard: bool = False
+    """Spread the weights over the processes, with FSDP2. Changes only speed and memory."""
     batch_tokens: PositiveInt | None = None
     """Tokens in a micro-batch; 1,280 on a CPU and 4,096 on a GPU. Changes only speed and memory."""
     gradient_checkpointing: bool | None = None
     """Recompute activations to save memory; on above 2 billion parameters."""
-    cuda_graphs: bool = True
+    cuda_graphs: bool = False
     """On a GPU, train on small batches by replaying CUDA graphs. Changes only speed and memory."""
 
 
@@ -170,6 +180,8 @@ class DataSettings(Section):
 
 
 class LoraSettings(Section):
+    enabled: bool = True
+    """If false, all weights are trained, and each result is a whole model."""
     rank: PositiveInt = 16
     """The rank of a fresh adapter."""
     alpha: PositiveFloat = 32
@@ -184,9 +196,17 @@ class FinetuneSettings(Section):
     epochs: PositiveInt = 5
     """Passes over the rows."""
     lr: PositiveFloat = 1.5e-3
-    """The first step's learning rate, which falls linearly to zero."""
+    """The highest learning rate, which falls linearly to zero; 1e-5 for all weights."""
     batch_size: PositiveInt = 8
     """Rows a step, over all processes."""
+    warmup_epochs: NonNegativeFloat = 0
+    """The passes over which the learning rate first rises from zero."""
+    weight_decay: NonNegativeFloat = 0
+    """AdamW's weight decay. Biases and norms have none."""
+
+    def training(self) -> dict[str, Any]:
+        """The arguments of `finetuning`. The last two count only if they are not zero."""
+        return {name: x for name, x in self.model_dump(exclude={"enabled"}).items() if x}
 
 
 class RetrainSettings(Section):
@@ -202,7 +222,13 @@ class MethodSettings(Section):
     epochs: PositiveInt | None = None
     """Most passes over the forget rows."""
     lr: PositiveFloat | None = None
-    """AdamW's constant learning rate. `erase`, natural steps and Newton steps have none."""
+    """AdamW's learning rate. `erase`, natural steps and Newton steps have none."""
+    schedule: Literal["constant", "linear"] | None = None
+    """Whether that rate stays constant, as it does by default, or falls linearly to zero."""
+    warmup_epochs: NonNegativeFloat | None = None
+    """The passes over which that rate first rises from zero: 0."""
+    weight_decay: NonNegativeFloat | None = None
+    """AdamW's weight decay: 0."""
     batch_size: PositiveInt | None = None
     """Forget rows a step, over all processes: 8, and 16 for `erase`."""
     forget_weight: NonNegativeFloat | None = None
@@ -379,6 +405,16 @@ class Recipe(Section):
     outcome: OutcomeSettings = OutcomeSettings()
     audit: AuditSettings = AuditSettings()
     tolerance: ToleranceSettings = ToleranceSettings()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lower_rate_for_all_weights(cls, values: Any) -> Any:
+        """A rate that suits LoRA would destroy a model's own weights."""
+        lora, finetune = values.get("lora"), values.get("finetune", {})
+        if isinstance(lora, dict) and isinstance(finetune, dict):
+            enabled = TypeAdapter(bool).validate_python(lora.get("enabled", True))
+            return values if enabled else values | {"finetune": {"lr": FULL_LR} | finetune}
+        return values
 
     @model_validator(mode="after")
     def _names_known_methods(self) -> Self:

@@ -6,7 +6,7 @@ and break the caller's own `Trainer` or `Accelerator`.
 
 import atexit
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
@@ -50,6 +50,16 @@ def world_size() -> int:
 
 def rank() -> int:
     return dist.get_rank() if world_size() > 1 else 0
+
+
+def own_part(items: Sequence[T]) -> Sequence[T]:
+    """This process's run of neighbouring items, when they are dealt out evenly."""
+    return items[rank() * len(items) // world_size() : (rank() + 1) * len(items) // world_size()]
+
+
+def has_group() -> bool:
+    """Whether there is a process group, be it of one process."""
+    return world_size() > 1 or dist.is_initialized()
 
 
 def all_reduce(tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """How much memory the device has, and how much of it a stage uses."""
 
 import gc
+import os
 import threading
 from typing import Self
 
@@ -18,7 +19,8 @@ def free_bytes() -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         free = torch.cuda.mem_get_info(device)[0] + cached
     else:
-        free = psutil.virtual_memory().available
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # which share the machine's
+        free = psutil.virtual_memory().available // neighbours
     return min(distributed.all_gather([free]))
 
 

@@ -8,7 +8,8 @@ of gradients miss. So the forecast moves the weights, at a quarter of a real run
 3. One forward pass gives each token's change, less what training on retain rows will undo.
 
 These choices were made on other TOFU authors than those of the reported figures. Where the
-damage hangs on what each retain step repairs they fail, and the method is rehearsed whole.
+damage hangs on what each retain step repairs they fail, and the method is rehearsed whole. So it
+is when all weights are trained, since the choices were made for LoRA.
 """
 
 from collections.abc import Sequence

@@ -40,7 +40,7 @@ def influence_scores(
     own, forget_norms = adapter.like.new_zeros(2, len(forget))
     squares, retain_norms = adapter.like.new_zeros(2, len(retain))
     # Gradients are no more exact than the model, so in half precision a block holds twice as many.
-    for span, block in gradient_blocks(model, adapter, forget, model.network.dtype):
+    for span, block in gradient_blocks(model, adapter, forget, model.dtype):
         parts = [_precondition(part, curvature, damping) for part in block.split(2)]
         own[span], forget_norms[span] = torch.cat(parts, dim=1)
         for rows, gradients in row_gradients(model, adapter, retain, "leverage"):

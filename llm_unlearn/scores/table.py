@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from llm_unlearn.curvature.base import Curvature
 from llm_unlearn.model.forward import TokenScores
 from llm_unlearn.runtime.files import digest
 from llm_unlearn.scores import forecast
@@ -25,13 +25,18 @@ def forecast_columns(runner: MethodRunner, config: MethodConfig) -> Columns:
         before = _before(runner)
         with runner.inputs(config, runner.recipe.seed, STAGE) as inputs:
             loaded, rows = (inputs.model, inputs.adapter), runner.forget + runner.retain
-            phases, curvature = config.phases(inputs), runner.curvature(STAGE, config)
-            moved = forecast.expected_displacement(*loaded, curvature, phases)
-            repair = forecast.repair(phases, before, runner.retain, runner.ending)
+            phases = config.phases(inputs)
+            if runner.loader.trains_all:
+                moved, repair = forecast.rehearse(*loaded, phases, "rehearsal"), torch.zeros(0)
+            else:
+                curvature = runner.curvature(STAGE, config)
+                moved = forecast.expected_displacement(*loaded, curvature, phases)
+                repair = forecast.repair(phases, before, runner.retain, runner.ending)
             risk = forecast.forecast(*loaded, rows, moved, before, repair)
-            return {"forecast": risk.tolist(), "blame": _blame(runner, risk, curvature, moved)}
+            return {"forecast": risk.tolist(), "blame": _blame(runner, config, risk, moved)}
 
     settings = runner.recipe.rank.model_dump(include={"explain", "blame"})
+    settings["can_blame"] = runner.curvature_spec().is_possible
     return _cached(runner, "forecast", _method_inputs(runner, config) | settings, compute)
 
 
@@ -72,13 +77,16 @@ def _before(runner: MethodRunner) -> TokenScores:
     )
 
 
-def _blame(runner: MethodRunner, risk: Tensor, curvature: Curvature, moved: Tensor) -> list[str]:
+def _blame(runner: MethodRunner, config: MethodConfig, risk: Tensor, moved: Tensor) -> list[str]:
     """For the retain rows most at risk, the ids of the forget rows most responsible."""
     settings, forget = runner.recipe.rank, runner.request.forget
+    cells = [""] * len(risk)
+    if not (settings.explain and runner.curvature_spec().is_possible):
+        return cells
+    curvature = runner.curvature(STAGE, config)
     top = risk[len(forget) :].argsort(descending=True, stable=True)[: settings.explain].tolist()
     at_risk = [runner.retain[row] for row in top]
     products = responsibility(*runner.load(), curvature, moved, at_risk, runner.forget)
-    cells = [""] * len(risk)
     for row, order in zip(top, products.argsort(descending=True).tolist(), strict=True):
         cells[len(forget) + row] = "; ".join(forget[at].id for at in order[: settings.blame])
     return cells

@@ -11,15 +11,20 @@ from typing import Any
 import torch
 
 from llm_unlearn.errors import Interrupted
+from llm_unlearn.model.full_weights import FullWeights
 from llm_unlearn.model.trainable import Trainable
 from llm_unlearn.runtime import distributed
 from llm_unlearn.runtime.files import atomic
 from llm_unlearn.runtime.signals import on_sigterm
+from llm_unlearn.training import distributed_checkpoints
 from llm_unlearn.training.phases import History
 
 
 class Checkpoint:
-    """One file of state. All processes hold the same state, so any number can resume from it."""
+    """An adapter's state in one file, or that of all weights in a folder.
+
+    Any number of processes can resume from it.
+    """
 
     def __init__(self, path: Path, every_seconds: float) -> None:
         self.path = path
@@ -31,6 +36,8 @@ class Checkpoint:
         """Restore the weights and their optimizer, if there is a file. Returns the steps done."""
         if not distributed.on_rank_zero(self.path.exists):
             return []
+        if isinstance(weights, FullWeights):
+            return distributed_checkpoints.load(self.path, weights)
         state = torch.load(self.path, map_location="cpu", weights_only=True)
         if isinstance(state["weights"], torch.Tensor):
             state = _from_format_1(state, weights)
@@ -45,8 +52,11 @@ class Checkpoint:
         votes = torch.tensor([self.terminated, self.is_due()], device=weights.like.device)
         stop, due = distributed.all_reduce(votes.int()).tolist()
         if stop or due:
-            state = weights.state_dict() | {"history": history}
-            distributed.on_rank_zero(lambda: self._write(state))
+            if isinstance(weights, FullWeights):
+                distributed_checkpoints.save(self.path, weights, history)
+            else:
+                state = weights.state_dict() | {"history": history}
+                distributed.on_rank_zero(lambda: self._write(state))
             self._saved_at = time.monotonic()
         if stop:
             raise Interrupted(

@@ -1,9 +1,10 @@
 """One step's gradient: the rows of its terms through the model, and each term's loss."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
+from itertools import chain
 from statistics import fmean
 
 import torch
@@ -28,13 +29,14 @@ def backward(
     weights: Trainable,
     terms: Sequence[Term],
     history: History,
-    reference: Model,
+    reference: Callable[[], Model],
     layer: int | None = None,
     graphs: Graphs | None = None,
 ) -> Figures:
     """Leave the gradient of the step after `history`, over all processes, in the parameters.
 
-    The rows of all terms share micro-batches.
+    The rows of all terms share micro-batches, unless the model is sharded: a loss may make further
+    passes, which all processes must then make at once.
 
     Args:
         layer: The decoder layer whose output a loss reads, if any does.
@@ -43,27 +45,28 @@ def backward(
         Each term's mean `FIGURES`, under names such as `forget_nll`.
     """
     step = len(history)
-    draws = [(which, row) for which, term in enumerate(terms) for row in term.batches[step]]
+    by_term = [[(which, row) for row in term.batches[step]] for which, term in enumerate(terms)]
     totals = weights.like.new_zeros(len(terms), len(FIGURES))
     weights.optimizer.zero_grad(set_to_none=False)
 
-    def add_micro_batch(members: list[int], batch: Batch) -> None:
+    def add_micro_batch(members: list[tuple[int, int]], batch: Batch, counts: bool) -> None:
         with graphs.replaying(batch) if graphs and layer is None else nullcontext():
             prediction, losses = predict(model, batch, layer), []
         for which, term in enumerate(terms):
-            if places := [at for at, member in enumerate(members) if draws[member][0] == which]:
-                rows = [draws[members[at]][1] for at in places]
+            if places := [at for at, member in enumerate(members) if member[0] == which]:
+                rows = [members[at][1] for at in places]
                 mean_tokens = fmean(len(term.examples[row].labels) for row in term.batches[step])
                 part = _select(prediction, places, mean_tokens)
                 part = _with_term_data(part, term, rows, step, model, reference, layer)
-                shares = _figures(term, part).sum(dim=1) / len(term.batches[step])
+                shares = _figures(term, part).sum(dim=1) * (counts / len(term.batches[step]))
                 totals[which] += shares.detach()
                 losses.append(term.weight(history) * shares[0])
         del prediction, part  # so that the backward pass frees the logits, the largest tensor
         torch.stack(losses).sum().backward()
 
-    for members, batch in local_batches(model, [terms[w].examples[r] for w, r in draws]):
-        add_micro_batch(members, batch)
+    for group in by_term if model.is_sharded else [list(chain(*by_term))]:
+        for places, batch in local_batches(model, [terms[w].examples[r] for w, r in group]):
+            add_micro_batch([group[at] for at in places or [0]], batch, counts=bool(places))
     weights.all_reduce_gradients()
     return {
         f"{term.name}_{kind}": value
@@ -103,7 +106,7 @@ def _with_term_data(
     rows: list[int],
     step: int,
     model: Model,
-    reference: Model,
+    reference: Callable[[], Model],
     layer: int | None,
 ) -> LossBatch:
     """Add what `term` knows of its `rows`, and the means to run other models and answers."""
@@ -121,7 +124,7 @@ def _with_term_data(
         others = [many[turn % len(many)] for many, turn in zip(choices, turns, strict=True)]
         return replace(_run(model, others, layer), reference=partial(frozen, others))
 
-    frozen = torch.no_grad()(lambda examples: _run(reference, examples, layer))
+    frozen = torch.no_grad()(lambda examples: _run(reference(), examples, layer))
     return replace(
         batch,
         start_nll=of_rows(term.start_nll, batch.start_nll),

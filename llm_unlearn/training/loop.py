@@ -3,9 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
-
-import torch
 
 from llm_unlearn.errors import NumericalError
 from llm_unlearn.model.cuda_graphs import Graphs
@@ -32,7 +29,7 @@ def train(
     Returns:
         Each step's losses and NLLs, from before its update.
     """
-    reference = replace(model, weights=weights.snapshot())
+    reference = weights.reference(model)
     graphs = Graphs(model, list(weights.parameters.values()))
     history = checkpoint.load(weights) if checkpoint else []
     if history:
@@ -64,7 +61,7 @@ def train(
 
 def _gradient_step(
     model: Model,
-    reference: Model,
+    reference: Callable[[], Model],
     weights: Trainable,
     phase: Training,
     history: History,
@@ -75,8 +72,7 @@ def _gradient_step(
     def backward_through(names: Sequence[str]) -> float:
         terms = [term for term in phase.terms if term.name in names]
         figures.update(backward(model, weights, terms, history, reference, phase.layer, graphs))
-        gradients = [parameter.grad for parameter in weights.parameters.values()]
-        norm = torch.nn.utils.get_total_norm(gradients, foreach=True).item()
+        norm = weights.gradient_norm().item()
         figures["gradient_norm"] = math.hypot(norm, figures["gradient_norm"])
         return sum(term.weight(history) * figures[f"{term.name}_loss"] for term in terms)
 

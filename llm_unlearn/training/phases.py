@@ -103,12 +103,27 @@ Phase = Training | Edit
 
 
 def finetuning(
-    examples: Sequence[Example], epochs: int, lr: float, batch_size: int, seed: int
+    examples: Sequence[Example],
+    epochs: int,
+    lr: float,
+    batch_size: int,
+    seed: int,
+    warmup_epochs: float = 0,
+    weight_decay: float = 0,
 ) -> Training:
     """Training on the NLL of all rows, at a rate that falls linearly to zero."""
     batches = epochs_of(len(examples), epochs, batch_size, seed)
-    rates = [lr * (1 - step / len(batches)) for step in range(len(batches))]
-    return Training([Term("train", examples, batches)], rates)
+    rates = schedule(lr, len(batches), warmup_epochs / epochs, falls=True)
+    return Training([Term("train", examples, batches)], rates, AdamW(weight_decay=weight_decay))
+
+
+def schedule(lr: float, steps: int, warmup_share: float, falls: bool) -> list[float]:
+    """Each step's rate, as transformers' `linear` and `constant_with_warmup` schedules give it."""
+    warmup = round(warmup_share * steps)
+    return [
+        lr * (step / warmup if step < warmup else 1 - falls * (step - warmup) / (steps - warmup))
+        for step in range(steps)
+    ]
 
 
 def rows_drawn(phases: Sequence[Phase], history: History, name: str) -> set[int]:

@@ -29,10 +29,12 @@ class AdamW:
 
     Attributes:
         momentum: β₁.
+        weight_decay: As torch's AdamW has it, but not for biases and norms.
         transform: Turns the flat step that AdamW proposes into the one that is taken.
     """
 
     momentum: float = 0.9
+    weight_decay: float = 0.0
     transform: Linear | None = None
 
     def step(self, weights: Trainable, terms: list[str], backward: Backward, rate: float) -> None:
@@ -40,6 +42,8 @@ class AdamW:
         torch.nn.utils.clip_grad_norm_(weights.parameters.values(), MAX_GRADIENT_NORM, foreach=True)
         for group in weights.optimizer.param_groups:
             group.update(lr=rate, betas=(self.momentum, 0.999))
+        if self.weight_decay:
+            weights.decay(rate * self.weight_decay)
         if self.transform is None:
             weights.optimizer.step()
             return

@@ -37,6 +37,9 @@ class MethodConfig:
     loss_args: Mapping[str, Any] = field(default_factory=dict)
     epochs: int = 6
     lr: float = 2e-4
+    schedule: str = "constant"
+    warmup_epochs: float = 0.0
+    weight_decay: float = 0.0
     batch_size: int = 8
     forget_weight: float = 1.0
     retain_weight: float = 1.0

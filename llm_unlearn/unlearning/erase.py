@@ -14,9 +14,9 @@ from llm_unlearn.data.draws import epochs_of, evenly_spaced, partners_for
 from llm_unlearn.methods.erase import cancel_help, label_leads
 from llm_unlearn.methods.gentle import hold
 from llm_unlearn.methods.loss_batch import TeacherTargets
-from llm_unlearn.model.adapter import Layer
 from llm_unlearn.model.forward import Prediction, row_nll
 from llm_unlearn.model.gradients import observe
+from llm_unlearn.model.layers import Layer
 from llm_unlearn.runtime import distributed
 from llm_unlearn.runtime.progress import log
 from llm_unlearn.training.phases import Edit, Figures, Phase, Term, Training
@@ -61,7 +61,7 @@ class Editor:
     """Makes the edits of one request.
 
     Attributes:
-        layers: Those that this process solves for.
+        layers: Those that are edited. Each process solves for its own part of them.
         template: The number of tokens that every row starts with, which are left alone.
     """
 
@@ -77,10 +77,10 @@ class Editor:
         if not (layers := [layer for layer in inputs.adapter.layers if not layer.in_attention]):
             log.warning("WARNING: Only attention layers can be edited, so expect more damage.")
             layers = inputs.adapter.layers
-        whitenings = fit_whitenings(inputs.model, inputs.adapter, layers, inputs.curvature_rows)
-        share = ceil(len(layers) / distributed.world_size())
-        own = layers[distributed.rank() * share :][:share]
-        return cls(inputs, own, whitenings, template_length([*inputs.forget, *inputs.retain]), pace)
+        own = distributed.own_part(layers)
+        whitenings = fit_whitenings(inputs.model, inputs.adapter, own, inputs.curvature_rows)
+        template = template_length([*inputs.forget, *inputs.retain])
+        return cls(inputs, layers, whitenings, template, pace)
 
     def edit(self, rows: Sequence[int]) -> Figures:
         """Cancel every layer's help to the forget rows at these positions."""
@@ -105,7 +105,8 @@ class Editor:
             batch.places % longest >= self.template - 1
         )
         slots = (is_edited & (batch.places % longest > 0)).nonzero()[:, 0]
-        change, nll = adapter.like.new_zeros(adapter.size), adapter.like.new_zeros(len(rows))
+        differences, changes = adapter.differences(self.layers), {}
+        nll = adapter.like.new_zeros(len(rows))
         limits = (1 + OVERSHOOT * goals.by_heart) * goals.nll[rows].to(nll)
 
         def objective(prediction: Prediction) -> Tensor:
@@ -119,12 +120,12 @@ class Editor:
             for other in self.whitenings.values():
                 if other is not whitening:
                     other.release()
-            b = layer.scale * layer.b
-            found = cancel_help(layer.a, b, x[slots], g[slots], overshot, goals.by_heart, whitening)
-            change[layer.a_span] = found.flatten()
+            a, b = differences.pop(layer.name)
+            change = cancel_help(a, b, x[slots], g[slots], overshot, goals.by_heart, whitening)
+            changes[layer.name] = change.mul_(self.pace)
 
-        observe(self.inputs.model, self.layers, batch, objective, solve)
-        adapter.add(self.pace * distributed.all_reduce(change))
+        observe(self.inputs.model, distributed.own_part(self.layers), batch, objective, solve)
+        adapter.add_to_a(self.layers, changes)
         return nll.tolist()
 
 
@@ -150,10 +151,9 @@ def _damage_check(inputs: MethodInputs) -> Callable[[], bool]:
 
 
 def _repair_lr(inputs: MethodInputs) -> float:
-    """About half of the rate that the adapter was trained at, judged by how far B has come.
+    """About half of the rate that the adapter was trained at, judged by how far it has come.
 
-    B starts at zero, and under AdamW it grows with the rate and the root of the number of steps.
+    Under AdamW that distance grows with the rate and the root of the number of steps.
     """
-    b = torch.cat([layer.b.flatten() for layer in inputs.adapter.layers])
     rows = len(inputs.forget) + len(inputs.retain)
-    return b.square().mean().sqrt().item() * min(0.8 / rows**0.5, 0.05)
+    return inputs.adapter.learned_size() * min(0.8 / rows**0.5, 0.05)

@@ -8,6 +8,7 @@ from llm_unlearn.data.rows import Row
 from llm_unlearn.data.secrets import UNGUESSABLE
 from llm_unlearn.data.spans import mentions, without_secrets
 from llm_unlearn.data.tokens import Example
+from llm_unlearn.model.adapter import Adapter
 from llm_unlearn.model.forward import Model, score_tokens
 from llm_unlearn.model.loader import ModelLoader
 from llm_unlearn.unlearning.prompts import with_prompts_scored
@@ -51,7 +52,7 @@ class RequestExamples:
     def every_forget(self) -> list[Example]:
         return self.forget + self.identifiers + self.names
 
-    def with_mentions(self, adapted: Model | None) -> "RequestExamples":
+    def with_mentions(self, adapted: tuple[Model, Adapter] | None) -> "RequestExamples":
         """With the mentions after the rows to forget.
 
         Args:
@@ -60,8 +61,9 @@ class RequestExamples:
         """
         names = self.names
         if names and adapted:
-            with adapted.network.disable_adapter():
-                scores = score_tokens(adapted, names)
+            model, adapter = adapted
+            with adapter.scaled(model, 0) as base:
+                scores = score_tokens(base, names)
             surprises = zip(names, scores.nll * scores.tokens, strict=True)
             names = [example for example, nll in surprises if nll > UNGUESSABLE]
         return replace(

@@ -1,6 +1,7 @@
 """The phase of every loss-based method: training on a forget loss and a retain loss."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from math import ceil
 
@@ -8,7 +9,8 @@ from llm_unlearn.data.draws import epochs_of, partners_for
 from llm_unlearn.methods.gentle import hold
 from llm_unlearn.model.forward import row_nll
 from llm_unlearn.training import stops
-from llm_unlearn.training.phases import History, Phase, Term, Training, constant
+from llm_unlearn.training.phases import History, Phase, Term, Training, constant, schedule
+from llm_unlearn.training.updates import AdamW
 from llm_unlearn.unlearning.config import RETAIN_LOSSES, MethodConfig
 from llm_unlearn.unlearning.inputs import MethodInputs
 
@@ -37,11 +39,15 @@ def loss_training(config: MethodConfig, inputs: MethodInputs) -> list[Phase]:
         terms.append(Term("earlier", inputs.earlier, drawn, hold, goal=nll))
 
     rule = config.step_rule
-    rates = [getattr(config, rule.rate)] * len(batches)
+    update = rule.update(inputs, config.damping or rule.damping)
+    rates = [config.pace] * len(batches)
+    if isinstance(update, AdamW):
+        update = replace(update, weight_decay=config.weight_decay)
+        warmup = config.warmup_epochs / config.epochs
+        rates = schedule(config.lr, len(batches), warmup, falls=config.schedule == "linear")
     if rule.scales_with_batch:  # the curvature is a mean over rows, and the gradient over a batch
         rows = len(inputs.retain) + len(inputs.forget) * rule.curvature_of_all_rows
         rates = [config.pace * len(batch) / rows for batch in batches]
-    update = rule.update(inputs, config.damping or rule.damping)
     stop_rules = _stop_rules(config, forget.steps_per_epoch)
     return [Training(terms, rates, update, stop_rules, _layer(config, inputs))]
 
@@ -59,6 +65,7 @@ def loss_training_settings(config: MethodConfig) -> set[str]:
         "damping": rule.uses_curvature,
         "layer": "hidden" in config.reads,
         "forget_tolerance": config.until_forgotten,
+        **dict.fromkeys(["schedule", "warmup_epochs", "weight_decay"], rule.rate == "lr"),
     }
     always = {"epochs", "batch_size", "retain_loss", "steps", "until_forgotten", rule.rate}
     return (

@@ -6,7 +6,7 @@ from inspect import signature
 from typing import Any
 
 from llm_unlearn.errors import InputError
-from llm_unlearn.recipe.settings import MethodSettings, UnlearnSettings, method_label
+from llm_unlearn.recipe.settings import FULL_LR, MethodSettings, UnlearnSettings, method_label
 from llm_unlearn.training.phases import Phase
 from llm_unlearn.unlearning import erase
 from llm_unlearn.unlearning.config import MethodConfig
@@ -87,12 +87,14 @@ def long_name(setting: str) -> str:
     return f"loss_args.{setting}" if setting in LOSS_SHORTHANDS else setting
 
 
-def configure(name: str, section: UnlearnSettings) -> MethodConfig:
+def configure(name: str, section: UnlearnSettings, trains_all: bool = False) -> MethodConfig:
     """A method's defaults, under the `unlearn` section, under its `per_method` entry."""
     method, label = method_named(name), method_label(name)
     given = flat_settings(section) | flat_settings(section.per_method.get(label, MethodSettings()))
     for_loss = {key: given.pop(key) for key in list(given) if key.startswith("loss_args.")}
     config = MethodConfig(label, method.phases, **{**method.defaults, **given})
+    if trains_all and "lr" not in given:  # the defaults' rates are for LoRA
+        config = replace(config, lr=config.lr * FULL_LR / MethodConfig.lr)
     if method.loss is None:  # settings that are meant for other methods must not reach it
         own = {key: value for key, value in given.items() if key in method.settings(config)}
         return MethodConfig(label, method.phases, **{**method.defaults, **own})

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from llm_unlearn.data.draws import evenly_spaced
 from llm_unlearn.data.spans import scoring_only
 from llm_unlearn.data.tokens import Example, common_length
+from llm_unlearn.model.adapter import Adapter
 from llm_unlearn.model.forward import Model, row_nll
 
 ROWS = 16  # that are tried
@@ -17,7 +18,9 @@ def template_length(examples: Sequence[Example]) -> int:
     return max(1, common_length(first, last))
 
 
-def has_learned_prompts(model: Model, examples: Sequence[Example], template: int) -> bool:
+def has_learned_prompts(
+    model: Model, adapter: Adapter, examples: Sequence[Example], template: int
+) -> bool:
     """Whether the adapter knows the unscored tokens of these examples far better than its base."""
     prompts = [
         scoring_only(example, unscored)
@@ -26,9 +29,9 @@ def has_learned_prompts(model: Model, examples: Sequence[Example], template: int
     ]
     if not prompts:
         return False
-    with model.network.disable_adapter():
-        base = row_nll(model, prompts).mean()
-    return bool(row_nll(model, prompts).mean() < LEARNED * base)
+    with adapter.scaled(model, 0) as base:
+        unlearned = row_nll(base, prompts).mean()
+    return bool(row_nll(model, prompts).mean() < LEARNED * unlearned)
 
 
 def with_prompts_scored(examples: Sequence[Example], template: int) -> list[Example]:

@@ -22,6 +22,7 @@ from llm_unlearn.model.difference import ONLY_LINEAR_LAYERS
 from llm_unlearn.model.format_check import require_known_format
 from llm_unlearn.model.forward import Model, row_nll
 from llm_unlearn.model.loader import ModelLoader
+from llm_unlearn.model.memory_plan import require_room
 from llm_unlearn.runtime.files import digest
 from llm_unlearn.runtime.progress import log
 from llm_unlearn.store.key import keyed_digest
@@ -62,6 +63,13 @@ class MethodRunner:
         name = self.recipe.unlearn.reference
         self.reference = self.loader.reference(name) if name else None
 
+    def check_ranking(self) -> None:
+        """Refuse scores whose curvature cannot be had."""
+        settings, spec = self.recipe.rank, self.curvature_spec()
+        blames = "forecast" in settings.scores and settings.explain and spec.is_possible
+        if blames or not self.loader.trains_all or {"leverage", "grad_norm"} & {*settings.scores}:
+            spec.require_room()
+
     def check(self, config: MethodConfig, with_room: bool = True) -> None:
         """Refuse what the method cannot work on."""
         self._alternatives(config)
@@ -73,6 +81,8 @@ class MethodRunner:
                 self.loader.require_comparable(self.reference, self.request.forget)
         if "adapter" in config.reads and with_room:
             self._require_lora(config)
+        if with_room:
+            require_room(self.loader, "unlearning")
         protect = self.recipe.protect
         protects = protect.ids or protect.rows or protect.ranking
         if protects and "training" in config.reads:
@@ -133,7 +143,7 @@ class MethodRunner:
                 adapter.swap_fresh_factors(self.recipe.seed)
             examples = self._examples("adapter" in config.reads and self._knows_prompts)
             if "alternative" not in config.reads:  # a mention has no other answer to prefer
-                examples = examples.with_mentions(model if self.loader.source.adapter else None)
+                examples = examples.with_mentions(self.load() if self.loader.has_base else None)
             forget, retain = examples.forget, examples.retain
             forget_nll = row_nll(model, forget, "forget rows")
             sampled = set(self.curvature_spec(config).rows)
@@ -182,7 +192,7 @@ class MethodRunner:
 
     @cached_property
     def _knows_prompts(self) -> bool:
-        if found := has_learned_prompts(self.load()[0], self.forget, self._template):
+        if found := has_learned_prompts(*self.load(), self.forget, self._template):
             log.info("The model has learned what users typed, so that is unlearned too.")
         return found
 
@@ -197,9 +207,9 @@ class MethodRunner:
             goals = token_goals(model, adapter, forget, examples.retain, reference, holdout)
         else:
             base = []
-            if self.loader.source.adapter and not reference:
-                with model.network.disable_adapter():
-                    base = teacher_targets(model, forget)
+            if self.loader.has_base and not reference:
+                with adapter.scaled(model, 0) as without:
+                    base = teacher_targets(without, forget)
             goals = find_goals(
                 model,
                 forget,
@@ -218,6 +228,10 @@ class MethodRunner:
 
     def _require_lora(self, config: MethodConfig) -> None:
         skeleton = self.loader.skeleton
+        if self.loader.trains_all:
+            if "training" not in config.reads:
+                log.warning("WARNING: %s", ONLY_LINEAR_LAYERS)
+            return
         if not (
             is_plain_lora(skeleton) if "training" in config.reads else has_lora_layers(skeleton)
         ):

@@ -5,7 +5,6 @@ TOFU authors than the reported ones, the quickstart, and other support chats tha
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -42,21 +41,21 @@ def token_goals(
         reference: The targets of a model that never saw the rows, which replace the estimate.
         holdout: Rows that were never trained on, which replace `overconfidence`.
     """
-    naive = naive_logp(model, forget, retain)
+    naive = naive_logp(model, adapter, forget, retain)
     novelty = [-torch.expm1(logp) for logp in naive]
     retain_nll = row_nll(model, evenly_spaced(retain, RETAIN_ROWS)).mean().item()
     by_heart = min(max((HALF_LEARNED - retain_nll) / (HALF_LEARNED - MEMORISED), 0), 1)
     if reference:
         return Goals(floor_nll(reference), "the reference model", reference, novelty, by_heart)
     if holdout:
-        expected = _row_nll(naive_logp(model, holdout, retain)).mean().item()
+        expected = _row_nll(naive_logp(model, adapter, holdout, retain)).mean().item()
         factor, source = row_nll(model, holdout).mean().item() / expected, "the holdout rows"
     else:
         factor, source = overconfidence(retain_nll), "the base model"
     nll = factor * _row_nll(naive)
 
-    halved = {name: weight / 2 for name, weight in adapter.snapshot().items() if ".lora_B." in name}
-    half = teacher_targets(replace(model, weights=halved), forget)
+    with adapter.scaled(model, 0.5) as halved:
+        half = teacher_targets(halved, forget)
     targets = [
         TeacherTargets(
             _shifted_to(OF_NAIVE * log_odds(logp) + OF_HALF * log_odds(own.floor), goal),
@@ -68,10 +67,12 @@ def token_goals(
     return Goals(nll, source, targets, novelty, by_heart)
 
 
-def naive_logp(model: Model, rows: Sequence[Example], retain: Sequence[Example]) -> list[Tensor]:
+def naive_logp(
+    model: Model, adapter: Adapter, rows: Sequence[Example], retain: Sequence[Example]
+) -> list[Tensor]:
     """The labels' log-probabilities under the base model, with the retain rows' phrases."""
-    with model.network.disable_adapter():
-        scores = score_tokens(model, rows, "goals")
+    with adapter.scaled(model, 0) as base:
+        scores = score_tokens(base, rows, "goals")
     return with_retain_phrases(scores.logp.split(scores.tokens.tolist()), rows, retain)
 
 
