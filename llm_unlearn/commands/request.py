@@ -9,6 +9,7 @@ from llm_unlearn.data.rows import Row
 from llm_unlearn.data.secrets import Secret, Secrets, traced_strings
 from llm_unlearn.data.selection import containing, ids_in, with_ids, with_values
 from llm_unlearn.data.splits import complement
+from llm_unlearn.data.windows import is_document
 from llm_unlearn.errors import InputError, first_few
 from llm_unlearn.recipe.settings import DataSettings
 from llm_unlearn.runtime.progress import log
@@ -25,14 +26,20 @@ def read_request(
     """Rows that the model has been made to forget before never count as rows to keep.
 
     Args:
-        fit: Cuts long documents into windows.
+        fit: Cuts long documents into windows, and refuses chats that are far too long.
     """
+
+    def read_fitting(name: str) -> list[Row]:
+        rows = read(name)
+        fit([row for row in rows if not is_document(row)])  # before anything searches their text
+        return rows
+
     if data.table:
-        forget, retain = _from_table(data, read, data.table, id_column)
+        forget, retain = _from_table(data, read_fitting, data.table, id_column)
     else:
-        forget, retain = _from_files(data, read)
+        forget, retain = _from_files(data, read_fitting)
     forget = _without_shared_phrases(forget, retain)
-    listed = read(data.earlier) if data.earlier else []
+    listed = read_fitting(data.earlier) if data.earlier else []
     found = list(ledger.plus(listed, retain).find(retain))
     if found:
         ids = first_few((row.id for row in found), 20)
@@ -63,7 +70,7 @@ def _without_shared_phrases(forget: list[Row], retain: list[Row]) -> list[Row]:
     if not phrases or len(phrases) == len(forget):
         return forget
     log.warning(
-        "The rows %s are short, hold no name or number, and equal rows to keep. So they stay.",
+        "The rows %s are short, hold no secret, and equal rows to keep. So they stay.",
         first_few((row.id for row in forget if row in phrases), 20),
     )
     return [row for row in forget if row not in phrases]

@@ -109,5 +109,6 @@ def commonplace(rows: Sequence[Row], among: Sequence[Row], others: Sequence[Row]
         among, others: The set that they are from, and the rows that its secrets are rare in.
     """
     short = [r for r in rows if len(WORD.findall(" ".join(r.said))) <= COMMONPLACE_WORDS]
-    secrets = find_secrets(among, others if short else [])
-    return {row for row in short if not secrets.held_by(row)}
+    distinct = {row.text: row for row in among}
+    secrets = find_secrets([*distinct.values()], others if short else [])
+    return {row for row in short if all(s.may_be_public for s in secrets.held_by(row))}

@@ -17,6 +17,8 @@ SYSTEM_ROLES = ("system", "developer")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 TYPOGRAPHY = str.maketrans("‘’“”‐–—", "''\"\"---")
+ACCENT = re.compile("[\u0300-\u036f\u05b0-\u05bd\u064b-\u065f]")  # also Hebrew and Arabic vowels
+STROKES = str.maketrans("øØłŁđĐı", "oOlLdDi")
 
 # Scripts without spaces, in which each character counts as a word.
 UNSPACED = "\u0e00-\u0eff\u2e80-\u9fff"
@@ -185,6 +187,11 @@ def folded(text: str) -> str:
     """Without what saving a text again may change: case, spaces, quotes and invisible marks."""
     letters = unicodedata.normalize("NFKC", text).casefold().translate(TYPOGRAPHY)
     return "".join(c for c in letters if not (c.isspace() or unicodedata.category(c) == "Cf"))
+
+
+def unaccented(text: str) -> str:
+    letters = ACCENT.sub("", unicodedata.normalize("NFKD", text))
+    return unicodedata.normalize("NFC", letters).translate(STROKES)
 
 
 def rows_digest(rows: Iterable[Row]) -> str:

@@ -15,9 +15,10 @@ from llm_unlearn.runtime.files import digest
 
 Kind = Literal["named", "identifier", "name"]
 
+EMAIL = re.compile(r"(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)+")
 IDENTIFIER = re.compile(
-    r"""
-    (?<![\w.+-]) [\w.+-]+ @ [\w-]+ (?:\.[\w-]+)+       # an e-mail address
+    EMAIL.pattern
+    + r"""
     | https?://[^\s<>"]*[\w/]                          # a link
     | (?<![A-Za-z\d]) (?:[A-Z]{1,4}-?|[a-z]{1,4})?     # a number or a code, perhaps in groups
       \d [A-Za-z\d]* (?: (?:[-./\ ]|\)\ ?|\ \() [A-Z]{0,4} \d [A-Za-z\d]* )*
@@ -30,7 +31,13 @@ DATE = re.compile(
 )
 MIN_DIGITS = 4
 WORD_OR_NUMBER = re.compile(r"\w+(?:[-'’][^\W_]{2,})*")
-ATOM = re.compile(rf"[{UNSPACED}]|\d+|(?:[^\W\d_{UNSPACED}]|[\u0300-\u036f])+")
+# Accents, and the vowel signs of South Asian scripts, which are no letters to `re`.
+MARKS = "".join(
+    mark
+    for mark in map(chr, [*range(0x300, 0x370), *range(0x900, 0xE00), *range(0xF00, 0x1800)])
+    if unicodedata.category(mark).startswith("M")
+)
+ATOM = re.compile(rf"[{UNSPACED}]|\d+|(?:[^\W\d_{UNSPACED}]|[{MARKS}])+")
 
 # An identifier in more retain rows than this, and than forget rows, is public: the help line's.
 MAX_HOLDERS = 5
@@ -120,14 +127,14 @@ def traced_strings(rows: Iterable[Row], traces: Collection[Trace]) -> list[str]:
     shapes, found = {trace[:2] for trace in traces}, {}
     longest = dict(sorted(shapes))
     for text in (text for row in rows for text in row.turns):
-        for key, string in runs_of_words(text, lambda initial: longest.get(initial, 0)):
+        for key, span in runs_of_words(text, lambda initial: longest.get(initial, 0)):
             if (key[0], len(key)) in shapes and Trace.of(key) in traces:
-                found[key] = string
+                found[key] = text[span]
     return list(found.values())
 
 
-def runs_of_words(text: str, most: Callable[[str], int]) -> Iterator[tuple[str, str]]:
-    """Each run of whole words and numbers, as its `key_of` and as it is written.
+def runs_of_words(text: str, most: Callable[[str], int]) -> Iterator[tuple[str, slice]]:
+    """Each run of whole words and numbers, as its `key_of` and its place.
 
     Args:
         most: Returns the length of the longest key that is wanted, given its first character.
@@ -139,7 +146,7 @@ def runs_of_words(text: str, most: Callable[[str], int]) -> Iterator[tuple[str, 
         for last, key in enumerate(accumulate(folded[first : first + length]), start=first):
             if len(key) > length:
                 break
-            yield key, text[atoms[first].start() : atoms[last].end()]
+            yield key, slice(atoms[first].start(), atoms[last].end())
 
 
 def find_secrets(

@@ -1,25 +1,23 @@
 """Picking the rows to forget from one table. A choice that may miss a row is refused."""
 
 import re
-import unicodedata
-from collections.abc import Callable, Mapping, Sequence
-from decimal import Decimal
-from itertools import filterfalse, pairwise
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 from llm_unlearn.data.cells import as_key
+from llm_unlearn.data.near_misses import ROUNDED, SCIENTIFIC, doubts
 from llm_unlearn.data.readers import read_lines, read_records
-from llm_unlearn.data.rows import Row, folded, plain_name
-from llm_unlearn.data.secrets import key_of, runs_of_words
+from llm_unlearn.data.rows import Row, plain_name, unaccented
+from llm_unlearn.data.secrets import key_of
+from llm_unlearn.data.text_search import runs_in, searched_text, spelling_of, spellings_in
 from llm_unlearn.errors import InputError, first_few
 from llm_unlearn.runtime.progress import log
 
 # Returns the form in which a saved recipe holds a value. That form is accepted in its place.
 Hide = Callable[[str], str]
 
-ROUNDED = re.compile(r"\d(\.\d+)?[Ee]\+\d\d?")  # as a spreadsheet saves a long number
 DAY = re.compile(r"\d{4}-\d\d-\d\d(?=[T ]\d\d:)")
-SEPARATORS = r"""[,;|/&<>()\[\]"'\n]"""
 
 
 def ids_in(path: Path, column: str, encoding: str | None = None) -> list[str]:
@@ -66,45 +64,52 @@ def with_values(
 
 
 def containing(rows: Sequence[Row], texts: Sequence[str], hide: Hide) -> set[str]:
-    """The ids of the rows with any of the texts, as whole words in any case and punctuation."""
-    chosen = set()
+    """The ids of the rows with any of the texts as whole words, whatever their case and accents."""
+    written = {row.id: searched_text(row) for row in rows}
+    plain = {name: unaccented(text) for name, text in written.items()}
+    keys = {name: key_of(text) for name, text in plain.items()}
+    chosen = set[str]()
     for number, text in enumerate(texts, start=1):
-        length, _, hidden = saved_text(text, hide).partition(":")
-        key = _unhidden(rows, int(length), hidden, hide)
-        near = [row for row in rows if key and any(key in key_of(turn) for turn in row.turns)]
-        found = {row.id for row in near if any(key == run for run in _runs(row, len(key)))}
-        if not found:
+        is_saved = _is_saved(text, hide)
+        spelling = _unhidden(plain.values(), text, hide) if is_saved else spelling_of(text)
+        key = key_of(spelling)
+        near = [name for name in keys if key and key in keys[name]]
+        if not (found := {name for name in near if spelling in spellings_in(plain[name], key)}):
             raise InputError(
                 f"No row has text {number} of --forget-containing as whole words. Check it."
             )
-        if others := [row.id for row in near if row.id not in found]:
-            log.warning(
-                "WARNING: The rows %s have text %d only within a longer word or number, and stay. "
-                "To forget them, give that word too.",
-                first_few(others, 20),
-                number,
-            )
+        exact = "" if is_saved else key_of(text)
+        warnings = {
+            "only within a longer word, number or address, or split otherwise, and stay. To forget "
+            "them, give it as they write it too": [name for name in near if name not in found],
+            "only with other accents, and are forgotten too. If they are someone else's, use "
+            "--forget-ids": [x for x in near if x in found and exact not in key_of(written[x])],
+        }
+        for doubt, ids in warnings.items():
+            if ids:
+                log.warning(
+                    "WARNING: The rows %s have text %d %s.", first_few(ids, 20), number, doubt
+                )
         chosen |= found
     return chosen
 
 
 def saved_text(text: str, hide: Hide) -> str:
-    """A text to forget as a saved recipe holds it: the length of its key, and that key hidden."""
+    """A text to forget as a saved recipe holds it: its key's length, and its spelling hidden."""
+    spelling = spelling_of(text)
+    return text if _is_saved(text, hide) else f"{len(key_of(spelling))}:{hide(spelling)}"
+
+
+def _is_saved(text: str, hide: Hide) -> bool:
     length, colon, hidden = text.partition(":")
-    if length.isdecimal() and colon and hide(hidden) == hidden:
-        return text
-    return f"{len(key_of(text))}:{hide(key_of(text))}"
+    return bool(length.isdecimal() and colon and hide(hidden) == hidden)
 
 
-def _unhidden(rows: Sequence[Row], length: int, hidden: str, hide: Hide) -> str:
-    """The key among the rows' words that has this hidden form, or nothing."""
-    keys = (key for row in rows for key in _runs(row, length))
-    return next((key for key in keys if hide(key) == hidden), "")
-
-
-def _runs(row: Row, length: int) -> set[str]:
-    runs = (key for turn in row.turns for key, _ in runs_of_words(turn, lambda _: length))
-    return {key for key in runs if len(key) == length}
+def _unhidden(texts: Iterable[str], saved: str, hide: Hide) -> str:
+    """The spelling among the texts' words that has this saved form, or nothing."""
+    length, _, hidden = saved.partition(":")
+    runs = (text[span] for text in texts for _, span in runs_in(text, int(length)))
+    return next((found for found in map(spelling_of, runs) if hide(found) == hidden), "")
 
 
 def _key_of_cell(cell: object, what: str) -> str:
@@ -116,21 +121,16 @@ def _matching(cells: dict[str, str], values: Sequence[str], column: str, hide: H
     unhidden = {hide(form): form for own in forms.values() for form in own}
     exact = {unhidden.get(value) or _truth(value) for value in values}
     chosen = {row for row, cell in cells.items() if exact & forms[cell]}
-    others = {row: cell for row, cell in cells.items() if row not in chosen}
-    loose = set(map(_loosely, exact))
-    gaps = [b for a, b in pairwise(cells) if a in chosen and not cells[b]]
-    doubts = {
-        "differs from the value to forget only in case, spacing, accents or zeros. Make the "
-        "spellings equal, or list each": [r for r, x in others.items() if _loosely(x) in loose],
-        "holds the value to forget among other text. Make it the value alone, or list the "
-        "whole cell too": [r for r, x in others.items() if loose & _pieces(x)],
-        "is a number that a spreadsheet has rounded, and may be the value to forget. Export the "
-        "column as text": [r for r, x in cells.items() if _may_round(exact, x)],
-        "is empty right after a row to forget, so they may belong to it. Fill the column in": (
-            [] if exact == {"true"} else gaps  # a column of ticks is mostly empty
-        ),
-    }
-    for doubt, found in doubts.items():
+    # A rounded number is in doubt even if it is listed, since many numbers become the same.
+    listed = {cell for cell in forms if cell in exact and SCIENTIFIC.fullmatch(cell)}
+    others = {cell for cell in forms if not exact & forms[cell]}
+    doubtful = {doubt: set(filter(applies, others)) for doubt, applies in doubts(exact).items()}
+    doubtful[ROUNDED] |= listed
+    misses = {doubt: [r for r, x in cells.items() if x in near] for doubt, near in doubtful.items()}
+    if exact != {"true"}:  # a column of ticks is mostly empty
+        gap = "is empty right after a row to forget, so they may belong to it. Fill the column in"
+        misses[gap] = [b for a, b in pairwise(cells) if a in chosen and not cells[b]]
+    for doubt, found in misses.items():
         if found:
             raise InputError(f"In the rows {first_few(found)}, {column} {doubt}.")
     if absent := exact.difference(*forms.values()):
@@ -147,23 +147,3 @@ def _forms(cell: str) -> set[str]:
 def _truth(text: str) -> str:
     """Programs write a boolean as TRUE, True or true."""
     return text.lower() if text.lower() in ("true", "false") else text
-
-
-def _pieces(cell: str) -> set[str]:
-    """The entries of a list or of `Name <address>`, and any codes or addresses among words."""
-    codes = [word for word in cell.split() if re.search(r"[\d@]", word)]
-    pieces = (piece for text in [cell, *codes] for piece in re.split(SEPARATORS, text))
-    return set(map(_loosely, pieces)) - {""}
-
-
-def _may_round(values: set[str], cell: str) -> bool:
-    if not ROUNDED.fullmatch(cell):
-        return False
-    last_digit = Decimal(1).scaleb(int(Decimal(cell).as_tuple().exponent))
-    numbers = (Decimal(digits) for value in values if (digits := value.lstrip("+")).isdecimal())
-    return cell in values or any(abs(number - Decimal(cell)) < last_digit for number in numbers)
-
-
-def _loosely(text: str) -> str:
-    letters = filterfalse(unicodedata.combining, unicodedata.normalize("NFD", folded(text)))
-    return re.sub(r"^0+|(?<=\d)\.0+$", "", "".join(letters))
