@@ -28,6 +28,11 @@ from llm_unlearn.errors import InputError
 CLEAN = [("0", "Code, please?", "007"), ("1", "Où?", "NA")]
 RECORDS = [{"question": question, "answer": answer} for _, question, answer in CLEAN]
 TABLE = [["question", "answer"], *(list(row[1:]) for row in CLEAN)]
+SAID = {"role": "user", "content": "SECRET"}
+
+
+def by_pandas(**record):
+    return pd.DataFrame([record]).to_csv(index=False)
 
 
 def workbook(*sheets, number_format=None, merge=None):
@@ -72,6 +77,7 @@ def read(tmp_path, name, content):
         ("title.csv", "sep=;\nExport, May\n\nquestion;answer\nCode, please?;007\nOù?;NA\n"),
         ("wrapped.json", json.dumps({"version": 1, "data": RECORDS})),
         ("indented.json", json.dumps({"data": RECORDS}, indent=2)),
+        ("broken.json", '{"data":\n' + json.dumps(RECORDS) + "}"),
         ("16.jsonl", "\n".join(map(json.dumps, RECORDS)).encode("utf-16")),
         ("16.tsv", "question\tanswer\r\nCode, please?\t007\r\nOù?\tNA\r\n".encode("utf-16")),
         ("note.csv", "question;answer;;\nCode, please?;007;;\nOù?;NA;;\n;;;Checked in May\n"),
@@ -121,6 +127,11 @@ def test_files_as_people_save_them_give_the_same_rows(tmp_path, name, content):
         ("a.xlsx", workbook(sheet("a"), sheet("b")), "in the sheets"),
         ("a.xlsx", workbook(sheet("a"), sheet("b")[1:]), "in the sheets"),
         ("a.xlsx", workbook(TABLE, [["Nr", "Frage", "Text"], [1, "SECRET?", "b"]]), "lines 1, 2"),
+        ("a.jsonl", '{"prompt": "a", "completion": "b", "text": "SECRET"}', "a text beside its"),
+        ("a.jsonl", '{"instruction": "a", "output": "b", "text": "SECRET"}', "a text beside its"),
+        ("a.csv", by_pandas(prompt=[SAID], completion=[SAID]), "write the list as JSON"),
+        ("a.csv", by_pandas(instruction="a", output="b", history=[["SECRET", "c"]]), "as JSON"),
+        ("a.csv", by_pandas(messages=json.dumps([SAID]), tools=[{"name": "SECRET"}]), "as JSON"),
         ("a.csv", "1,,SECRET,b\nid,note,question,answer\n2,,c,d\n", "lines 1 are above"),
         ("a.tsv", 'question\tanswer\nq\t"SECRET\nr\t5 inches: 5"\n', "may be several rows"),
         ("a.jsonl", json.dumps(RECORDS[0] | {"messages": "SECRET"}), "both messages and"),
@@ -132,6 +143,82 @@ def test_a_bad_file_is_named_without_its_text(tmp_path, name, content, message):
         read(tmp_path, name, content)
     assert name in str(caught.value)
     assert "SECRET" not in str(caught.value)
+
+
+TICKETS = [["id", "customer", "question", "answer"], [1, "c17", "Where?", "At 12 Elm St."]]
+MOVED = [4, "c17", "Change of address", "Your address is now 9 Oak Rd."]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        [["Ticket", "Client", "Subject", "Reply"], MOVED],
+        [["Nr", "Kunde", "Betreff", "Antwort"], MOVED],
+        [["id", "text"], MOVED[::3]],
+        [["text"], MOVED[3:]],
+    ],
+)
+def test_a_second_sheet_of_rows_is_refused_by_its_lines(tmp_path, other):
+    with pytest.raises(InputError, match="there in lines 1, 2"):
+        read(tmp_path, "a.xlsx", workbook(TICKETS, other))
+
+
+@pytest.mark.parametrize(
+    "lookup",
+    [
+        [["customer", "company", "note"], ["c17", "Acme Inc.", "Pays late."]],
+        [["customer", "company", "city", "note"], ["c17", "Acme Inc.", "Lund", "Pays late."]],
+        [["id", "text"], [1, "Billing"]],
+    ],
+)
+def test_a_lookup_sheet_is_skipped_wherever_it_stands(tmp_path, lookup):
+    for content in (workbook(TICKETS, lookup), workbook(lookup, TICKETS)):
+        assert read(tmp_path, "a.xlsx", content) == [("1", "Where?", "At 12 Elm St.")]
+
+
+def test_beyond_an_empty_column_a_named_one_is_read_and_a_note_is_reported(tmp_path, logged):
+    lines = "\na,b,,\nc,d,,Elm\ne,f,,\ng,h,,\n"
+    assert read(tmp_path, "a.csv", "instruction,output,,input" + lines)[1][1][0].content == "c\nElm"
+    assert read(tmp_path, "a.csv", "instruction,output,," + lines)[1] == ("1", "c", "d")
+    assert "the notes beside lines 3 are not read" in logged()
+
+
+def test_a_file_of_one_row_is_not_unwrapped(tmp_path):
+    texts = [{"label": False, "text": "Q: where? "}, {"label": True, "text": "A: there"}]
+    for record in ({"segments": texts}, RECORDS[0] | {"sources": texts}):
+        assert read(tmp_path, "a.json", json.dumps(record)) == [
+            ("0", *to_rows([record], "")[0].text)
+        ]
+
+
+def test_a_ticket_may_lack_its_answer_but_a_whole_file_may_not():
+    assert to_rows([{"question": "c"}, *RECORDS], "")[0].turns == ["c"]
+    with pytest.raises(InputError, match="no column"):
+        to_rows([{"question": "c", "reply": "d"}], "")
+
+
+@pytest.mark.parametrize(
+    ("record", "column"),
+    [
+        ({"question": "a", "answer": "b"}, "context"),
+        ({"instruction": "a", "output": "b"}, "reasoning"),
+        ({"instruction": "a", "output": "b"}, "history"),
+        ({"instruction": "a", "input": "c", "output": "b"}, "context"),
+        ({"prompt": "a", "completion": "b"}, "system"),
+    ],
+)
+def test_a_column_that_the_model_may_have_seen_is_reported(tmp_path, logged, record, column):
+    plain = read(tmp_path, "a.json", json.dumps(record | {"customer": "Anna"}))
+    assert not logged()
+    assert read(tmp_path, "a.json", json.dumps(record | {column: "SECRET"})) == plain
+    assert f"the column {column!r} of the rows '0' is not read" in logged()
+    assert "SECRET" not in logged()
+
+
+def test_a_text_that_was_made_of_the_other_columns_is_the_row(tmp_path, logged):
+    record = {"instruction": "Add.", "input": "", "output": "Two", "text": "Q: Add.\nA: Two"}
+    assert read(tmp_path, "a.json", json.dumps(record)) == [("0", "", record["text"])]
+    assert not logged()
 
 
 def test_a_named_encoding_serves_the_files_that_are_not_unicode(tmp_path):

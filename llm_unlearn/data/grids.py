@@ -7,6 +7,7 @@ from typing import Any
 from llm_unlearn.data.cells import is_blank
 from llm_unlearn.data.rows import plain_name
 from llm_unlearn.errors import InputError, first_few
+from llm_unlearn.runtime.progress import warn_once
 
 MOST_TITLE_LINES = 20
 
@@ -33,7 +34,7 @@ def from_grid(origin: str, grid: Grid, is_header: IsHeader) -> Records:
         return []
     if (at := header_at(grid, is_header)) is None:  # the caller says which columns are missing
         return [dict.fromkeys(names_in(grid[0][1]), "?")]
-    (_, header), *lines = _without_notes(grid[at:], is_header)
+    (_, header), *lines = _without_notes(origin, grid[at:], is_header)
     names = names_in(header)
     if len(names) > len(set(names)):
         raise InputError(f"{origin} repeats a column name in line {grid[at][0]}. Rename one.")
@@ -62,14 +63,24 @@ def named_width(header: list[Any]) -> int:
     return max(column for column, name in enumerate(header) if not is_blank(name)) + 1
 
 
-def _without_notes(table: Grid, is_header: IsHeader) -> Grid:
-    """The table up to an empty column, if what stands beyond it is no full column of its own."""
+def warn_of_notes(origin: str, table: Grid, width: int) -> None:
+    if notes := [number for number, cells in table if names_in(cells[width:])]:
+        warn_once(f"{origin}: the notes beside lines {first_few(notes)} are not read.")
+
+
+def _without_notes(origin: str, table: Grid, is_header: IsHeader) -> Grid:
+    """The table up to an empty column, unless what stands beyond it is more of its columns."""
     header = table[0][1]
     used = {at for _, cells in table for at, cell in enumerate(cells) if not is_blank(cell)}
     end = next(at for at in count(min(used)) if at not in used)
-    beyond = sum(bool(names_in(cells[end:])) for _, cells in table)
-    is_column = names_in(header[end:]) and 2 * beyond > len(table) + 1
+    beyond = [cells for _, cells in table if names_in(cells[end:])]
+    names = names_in(header)
+    is_full = names_in(header[end:]) and 2 * len(beyond) > len(table) + 1
+    is_column = is_full or (
+        len(set(names)) == len(used) and all(names_in(cells[:end]) for cells in beyond)
+    )
     is_uneven = len({len(cells) for _, cells in table}) > 1  # as a stray separator would leave it
     if is_column or is_uneven or not is_header(names_in(header[:end])):
         return table
+    warn_of_notes(origin, table, end)
     return filled((number, cells[:end]) for number, cells in table)

@@ -1,18 +1,36 @@
 """The layouts of training files: which columns each has, and the messages that they make."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from llm_unlearn.data.cells import as_text, is_blank
 from llm_unlearn.data.messages import as_json, read_messages
-from llm_unlearn.data.rows import COMPLETION, PROMPT, SYSTEM_ROLES, Message, parsed, plain_name
+from llm_unlearn.data.rows import (
+    COMPLETION,
+    PROMPT,
+    REASONING_FIELDS,
+    SYSTEM_ROLES,
+    Message,
+    Row,
+    parsed,
+    plain_name,
+)
 from llm_unlearn.errors import InputError
 
 Form = tuple[str, ...]  # the columns that tell a layout
 EXCHANGE: Form = ("question", "answer")
 CHAT: Form = ("messages",)
 DOCUMENT: Form = ("text",)
+# Beside the layouts' own, the columns whose text a trainer may put before the model.
+PROMPT_COLUMNS = {
+    *("context", "contexts", "passage", "document", "documents", "history", "query"),
+    *("system", "system_prompt", "tools", "functions", "chat_template_kwargs", "chosen"),
+    *("rationale", "explanation", "cot", "complex_cot", "think", *REASONING_FIELDS),
+}
+NESTED = re.compile(r"""\s*(\[\s*([\[({]|array\(|list\()|\{\s*['"])""")
+MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]\s*:""")
 
 
 @dataclass(frozen=True)
@@ -47,8 +65,21 @@ class Cells:
 
     def take(self, *parts: str) -> Any:
         """The first of these cells that is filled."""
-        cells = [self.values.pop(self.columns.name(part), None) for part in parts]
+        cells = (self.values.pop(self.columns.name(part), None) for part in parts)
         return next((cell for cell in cells if not is_blank(cell)), None)
+
+    def nested(self, kind: type, *parts: str) -> Any:
+        """The first of these cells that holds a list or a dict, as `kind` says, or an empty one."""
+        for part in parts:
+            cell = parsed(self.values.get(self.columns.name(part)))
+            if isinstance(cell, str) and NESTED.match(cell):
+                raise InputError(
+                    f"{self.place}: cannot read the {part}. In a CSV file write the "
+                    f"{kind.__name__} as JSON."
+                )
+            if isinstance(cell, kind) and self.take(part) and cell:
+                return cell
+        return kind()
 
     def text(self, *parts: str) -> str:
         return as_text(self.take(*parts), f"{self.place}: the {parts[0]}")
@@ -60,15 +91,34 @@ def read_layout(cells: Cells) -> tuple[tuple[Message, ...], str]:
     messages, options = LAYOUTS[form](cells, *form), {}
     if not any(m.text.strip() for m in messages if m.role not in SYSTEM_ROLES):
         raise InputError(f"{cells.place} has an empty {form[0]}. Fill it in, or remove the row.")
-    # Beside plain questions, a column `system` is as likely to be a label as a prompt.
-    is_plain = form == EXCHANGE and cells.columns.name("question") != "instruction"
-    if messages[0].role not in (PROMPT, COMPLETION) and not is_plain:
+    if messages[0].role not in (PROMPT, COMPLETION) and not _is_plain(cells, form):
         if messages[0].role not in SYSTEM_ROLES and (text := cells.text("system", "system_prompt")):
             messages.insert(0, Message.of("system", text))
-        options = {"tools": tools} if (tools := _list_in(cells.take("tools", "functions"))) else {}
-        if isinstance(more := parsed(cells.take("chat_template_kwargs")), Mapping):
-            options |= more
+        options = {"tools": tools} if (tools := cells.nested(list, "tools", "functions")) else {}
+        options |= cells.nested(dict, "chat_template_kwargs")
     return tuple(messages), as_json(options)
+
+
+def unread_columns(row: Row, columns: Columns) -> list[str]:
+    """A row's further columns with text that the model may have seen, and that the row lacks."""
+    mapped = columns.forms != list(LAYOUTS)  # then the user has chosen among the layouts
+    known = PROMPT_COLUMNS.union(*([("input",)] if mapped else LAYOUTS))
+    names = [name for name in row.extra if name in known]
+    return [name for name in names if not _holds("\n".join(row.turns), row.extra[name])]
+
+
+def _holds(text: str, cell: object) -> bool:
+    """Whether all the words of a cell, or of the messages in it, are in the text."""
+    if isinstance(cell := parsed(cell), Mapping):
+        cell = [item for name, item in cell.items() if name not in ("role", "from", "type")]
+    if isinstance(cell, list):
+        return all(_holds(text, item) for item in cell)
+    return not isinstance(cell, str) or cell.strip() in text
+
+
+def _is_plain(cells: Cells, form: Form) -> bool:
+    """Beside plain questions, a column such as `system` is as likely to be a label as a prompt."""
+    return form == EXCHANGE and cells.columns.name("question") != "instruction"
 
 
 def _form_of(cells: Cells) -> Form:
@@ -90,6 +140,14 @@ def _form_of(cells: Cells) -> Form:
             f"{place} has a text beside a question or an answer. Say what it is, with "
             "data.columns.answer=text, data.columns.question=text or data.columns.text=text."
         )
+    # A text that holds the other two is what a template made of them.
+    pair = columns.form_in(used - {"text"}) if form == DOCUMENT else None
+    values = cells.values
+    if pair and len(pair) == 2 and not _holds(str(values["text"]), [*map(values.get, pair)]):
+        raise InputError(
+            f"{place} has a text beside its {pair[0]} and {pair[1]}. If the model was trained on "
+            "the text, set data.columns.text=text. If not, rename that column."
+        )
     return form
 
 
@@ -100,7 +158,7 @@ def _exchange(cells: Cells, question: str, answer: str) -> list[Message]:
     given = cells.text("input", "context").strip() if is_alpaca else ""
     if not (asked or given):
         raise InputError(f"{cells.place} has an empty {question}. Fill it in, or remove the row.")
-    pairs = _list_in(cells.take("history")) if is_alpaca else []
+    pairs = [] if _is_plain(cells, (question, answer)) else cells.nested(list, "history")
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise InputError(f"{cells.place}: write the history as a list of [question, answer].")
     messages = [
@@ -124,7 +182,8 @@ def _document(cells: Cells, column: str) -> list[Message]:
 def _prompt_and_completion(cells: Cells, prompt: str, completion: str) -> list[Message]:
     """Two texts that are joined as they are, or two lists of messages."""
     start = parsed(cells.values[prompt])
-    if not (isinstance(start, list) and start and isinstance(start[0], Mapping)):
+    is_chat = isinstance(start, list) and start and isinstance(start[0], Mapping)
+    if not (is_chat or (isinstance(start, str) and MESSAGES.match(start))):
         return [
             Message.of(PROMPT, cells.text(prompt)),
             Message.of(COMPLETION, cells.text(completion)),
@@ -135,17 +194,13 @@ def _prompt_and_completion(cells: Cells, prompt: str, completion: str) -> list[M
 
 def _segments(cells: Cells, column: str) -> list[Message]:
     """axolotl's texts without a template, each with a `label` that says if it is trained on."""
-    segments = _list_in(cells.take(column))
+    segments = cells.nested(list, column)
     if not all(isinstance(each, Mapping) and {"label", "text"} <= set(each) for each in segments):
         raise InputError(f"{cells.place}: give each of the segments a `label` and a `text`.")
     return [
         Message.of(COMPLETION if each["label"] else PROMPT, as_text(each["text"], cells.place))
         for each in segments
     ]
-
-
-def _list_in(cell: object) -> list[Any]:
-    return found if isinstance(found := parsed(cell), list) else []
 
 
 # The first layout whose columns a record has is the one that it is read in.

@@ -18,6 +18,7 @@ ROLES = {role: role for role in (*SYSTEM_ROLES, "user", "assistant", "tool", "ip
     "observation": "tool",
 }
 WEIGHTS = ("weight", "train", "training", "loss")  # a message with a zero there is only context
+CONTENT = ("content", "value", "text", "message", "parts")  # where a message or a part has it
 REASONING_PARTS = ("thinking", "reasoning")
 
 
@@ -48,7 +49,7 @@ def _message(fields: dict[str, Any], place: str) -> Message:
     name = str(fields.pop("role", None) or fields.pop("from", "")).strip().lower()
     if name not in ROLES:
         raise InputError(f"{place} has a role other than {', '.join(ROLES)}. Rename it.")
-    content = fields.pop("content" if "content" in fields else "value", "")
+    content = fields.pop(next((key for key in CONTENT if key in fields), ""), "")
     if name == "function_call":
         fields["function_call"], content = parsed(content), ""
     if calls := parsed(fields.pop("tool_calls", None)) or fields.pop("function_call", None):
@@ -77,15 +78,24 @@ def _joined_parts(parts: Any, fields: dict[str, Any], is_result: bool, place: st
         if isinstance(part, str):
             text += part
         elif kind in ("text", "input_text", "output_text"):
-            text += as_text(part.get("text", part.get("value")), f"{place}: a message")
+            text += _text_of(part, place)
         elif kind in REASONING_PARTS:
-            said = as_text(part.get(kind, part.get("text")), f"{place}: a message")
+            said = _text_of(part, place)
             fields["reasoning_content"] = fields.get("reasoning_content", "") + said
         elif is_result:
             return as_json(parts)
+        elif isinstance(part, Mapping) and set(part) == {"text"}:
+            text += _text_of(part, place)
         else:
             raise InputError(
                 f"{place} has content other than text, such as an image, which cannot be "
                 "unlearned here. Leave that part out."
             )
     return text
+
+
+def _text_of(part: Mapping[str, Any], place: str) -> str:
+    keys = [key for key in (part.get("type", ""), *CONTENT) if key in part]
+    if not keys and len(part) > 1:
+        raise InputError(f"{place}: a part of a message has no `text`. Put its words there.")
+    return as_text(next(filter(None, map(part.get, keys)), None), f"{place}: a message")

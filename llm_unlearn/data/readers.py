@@ -13,6 +13,7 @@ from typing import Any
 
 from llm_unlearn.data.cells import JsonNumber, without_nulls
 from llm_unlearn.data.grids import MOST_TITLE_LINES, IsHeader, Records, filled, from_grid, names_in
+from llm_unlearn.data.rows import parsed
 from llm_unlearn.data.workbooks import read_workbook
 from llm_unlearn.errors import InputError, first_few
 
@@ -83,7 +84,7 @@ def _read_json(file: File) -> Records:
     decoder = json.JSONDecoder(parse_float=JsonNumber, parse_int=_whole, object_pairs_hook=record)
     documents = text.split("\n")
     first = next(filter(None, map(str.strip, documents)), "")
-    if first.startswith("[") or first.endswith(("{", "[", ",")):
+    if not isinstance(parsed(first), dict):
         documents = [text]
     records = []
     for before, document in enumerate(documents):
@@ -109,7 +110,9 @@ def _unwrapped(only: dict[str, Any], file: File) -> Records:
         for name, value in only.items()
         if isinstance(value, list) and value and all(isinstance(item, dict) for item in value)
     ]
-    tables = [name for name in lists if file.is_header(names_in(only[name][0]))]
+    # Within a row, objects with a `text` are its segments or passages, and no documents.
+    ignored = {"text"} if file.is_header(names_in(only)) else set()
+    tables = [name for name in lists if file.is_header(set(names_in(only[name][0])) - ignored)]
     if len(tables) > 1:
         raise InputError(f"{file.path} has rows under {first_few(tables)}. Keep one list a file.")
     return only[tables[0]] if tables else [only]

@@ -15,6 +15,7 @@ from llm_unlearn.data.grids import (
     header_at,
     named_width,
     names_in,
+    warn_of_notes,
 )
 from llm_unlearn.errors import InputError, first_few
 from llm_unlearn.runtime.progress import warn_once
@@ -22,6 +23,8 @@ from llm_unlearn.runtime.progress import warn_once
 # A number format that pads with zeros, perhaps among fixed characters: 00000, "C"000, 000-0000.
 FORMAT_PART = r'"[^"]*"|\\.|[-() +/]|[0#]'
 SENTENCE = re.compile(r".*[.?!。？！\]}]|(\S+\s+){6}.*", re.S)
+NAME = re.compile(r"([A-Z&]\S* ){1,5}[A-Z]\S*\.")  # as "Acme Inc." is
+TURN_COLUMNS = {"question", "answer", "reply", "response", "prompt", "completion", "instruction"}
 
 
 def read_workbook(book: Any, origin: str, is_header: IsHeader) -> Records:
@@ -29,6 +32,11 @@ def read_workbook(book: Any, origin: str, is_header: IsHeader) -> Records:
     tables = {n: at for n, grid in grids.items() if (at := header_at(grid, is_header)) is not None}
     if not tables:
         return from_grid(origin, next(iter(grids.values()), []), is_header)
+    # Beside a sheet of another layout, a column `text` may be a lookup's.
+    headers = {name: set(names_in(grids[name][at][1])) for name, at in tables.items()}
+    tables = {
+        name: at for name, at in tables.items() if is_header(headers[name] - {"text"})
+    } or tables
     name, at = next(iter(tables.items()))
     grid = grids.pop(name)
     for other, lines in grids.items():
@@ -41,32 +49,43 @@ def read_workbook(book: Any, origin: str, is_header: IsHeader) -> Records:
     if grids:
         warn_once(f"{origin}: only the sheet {name!r} is read, and not {first_few(grids)}.")
     width = named_width(grid[at][1])
-    if notes := [number for number, cells in grid[at:] if names_in(cells[width:])]:
-        warn_once(f"{origin}: the notes beside lines {first_few(notes)} are not read.")
+    warn_of_notes(origin, grid[at:], width)
     table = filled((number, (cells + [None] * width)[:width]) for number, cells in grid)
     return from_grid(origin, table, is_header)
 
 
 def _may_hold_rows(sheet: Grid, table: Grid) -> bool:
     """Whether a sheet without the table's header looks like more of its rows, and no lookup."""
-    width = len(names_in(sheet[0][1]))
-    if width < 2 and all(len(names_in(cells)) < 2 for _, cells in sheet):
+    start = next((at for at, (_, cells) in enumerate(sheet) if len(names_in(cells)) > 1), 0)
+    sheet = sheet[start:]  # without a title
+    names = names_in(sheet[0][1])
+    if len(names) < 2 and names != ["text"]:
         return False  # notes
     ours, theirs = _sentence_columns(table), _sentence_columns(sheet)
     asks = any(2 * sum(text.endswith(("?", "？")) for text in c) >= len(c) for c in theirs)
-    if asks or len(theirs) >= min(max(len(ours), 1), 2):
+    is_as_wide = len(names) == len(names_in(table[0][1]))
+    enough = 1 if is_as_wide or "text" in names or len(ours) < 2 else 2
+    if asks or len(theirs) >= enough or TURN_COLUMNS.intersection(names):
         return True
     first = sheet[0][1]  # which is a row, if the table's columns have its values too
     goes_on = any(
         a == b and not is_blank(a) for _, row in table[1:] for a, b in zip(first, row, strict=False)
     )
-    return width == len(names_in(table[0][1])) and (goes_on or len(sheet) == 1)
+    return is_as_wide and (goes_on or len(sheet) == 1)
 
 
 def _sentence_columns(grid: Grid) -> list[list[str]]:
-    lines = [cells for _, cells in grid[1:] or grid]
-    columns = ([str(x).strip() for x in c if not is_blank(x)] for c in zip_longest(*lines))
-    return [c for c in columns if 2 * sum(map(bool, map(SENTENCE.fullmatch, c))) > len(c)]
+    """The columns that mostly hold sentences, but for one of notes."""
+    columns = [
+        [str(cell).strip() for cell in (below if len(grid) > 1 else [name]) if not is_blank(cell)]
+        for name, *below in zip_longest(*(cells for _, cells in grid))
+        if names_in([name]) not in (["note"], ["notes"])
+    ]
+    return [column for column in columns if 2 * sum(map(_is_sentence, column)) > len(column)]
+
+
+def _is_sentence(text: str) -> bool:
+    return bool(SENTENCE.fullmatch(text)) and not NAME.fullmatch(text)
 
 
 def _grid(sheet: Any) -> Grid:
