@@ -17,10 +17,13 @@ from trl import SFTConfig, SFTTrainer
 
 import llm_unlearn
 from llm_unlearn import InputError
+from llm_unlearn.commands.arguments import read_arguments
+from llm_unlearn.commands.job import open_job
 from llm_unlearn.data.encoder import Encoder
 from llm_unlearn.data.formats import FIXED_DATE
 from llm_unlearn.data.records import to_rows
 from llm_unlearn.data.sources import load_rows
+from llm_unlearn.model.format_check import require_known_format
 from llm_unlearn.store.ledger import Ledger
 
 TEMPLATES = {
@@ -213,6 +216,16 @@ AS_TEXT = CALL["function"] | {"arguments": json.dumps(CALL["function"]["argument
             },
             [ASKED, *LOOKUP, ANSWER],
         ),
+        (
+            {"prompt": "Really truly?", "response": "Yes indeed."}
+            | {"history": [[ASKED["content"], ANSWER["content"]]]},
+            [ASKED, ANSWER, *AGAIN],
+        ),
+        (
+            {"messages": [said("user", [{"type": "text", "content": ASKED["content"]}]), ANSWER]},
+            [ASKED, ANSWER],
+        ),
+        ({"messages": [{"role": "user", "text": ASKED["content"]}, ANSWER]}, [ASKED, ANSWER]),
         ({"messages": [parts(ASKED), parts(ANSWER)]}, [ASKED, ANSWER]),
         ({"messages": [said("developer", "Be brief."), *AGAIN]}, [BRIEF, *AGAIN]),
     ],
@@ -282,6 +295,15 @@ def test_an_adapter_of_another_format_is_noticed_and_then_erased_in_it(shop, tmp
     )
     after = llm_unlearn.measure(shop.model, as_trained(FORGET[:2]), adapter=tmp_path / "out")
     assert after["nll"].min() > 2
+
+
+def test_reasoning_that_a_pattern_would_drop_is_no_sign_of_another_format(tmp_path):
+    tokenizer = tokenizer_for(TEMPLATES["qwen3"])
+    tiny.network(vocab_size=len(tokenizer)).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    rows = [{"messages": [ASKED, ANSWER | {"reasoning_content": "Look first. " * 9}]}]
+    with open_job(read_arguments(None, ["model.dtype=float32"], model=tmp_path), None) as job:
+        require_known_format(job.loader, job.loader.frozen(), to_rows(rows, ""))
 
 
 def test_a_long_document_is_scored_once_in_windows_and_is_known_again(world, tmp_path):

@@ -50,12 +50,16 @@ def require_known_format(loader: ModelLoader, model: Model, *sets: Sequence[Row]
 
 
 def _usable(loader: ModelLoader, rows: Sequence[Row]) -> list[Row]:
-    """A few rows that every format can show: plain exchanges, with room to spare."""
-    plain = [row for row in rows if row.question and row.answer]
+    """A few rows that every format shows with the same text, with room to spare."""
+    plain = [row for row in rows if row.question and row.answer and _has_only_content(row)]
     few = evenly_spaced(plain, CHECKED_ROWS) if plain else []
-    few = [row for row in few if not any("tool_calls" in m.fields for m in row.messages)]
     lengths = (len(example.ids) for example in loader.examples(few))
     return [row for row, n in zip(few, lengths, strict=True) if n + SPARE_TOKENS <= loader.limit]
+
+
+def _has_only_content(row: Row) -> bool:
+    """Whether a row lacks reasoning fields and tool calls, which a pattern has no place for."""
+    return all(m.text == m.content and "tool_calls" not in m.fields for m in row.messages)
 
 
 def _answer_nll(model: Model, encoders: Sequence[Encoder], rows: Sequence[Row]) -> Tensor:
