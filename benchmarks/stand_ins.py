@@ -28,6 +28,12 @@ LLAMA_8B = LLAMA_1B | {
     "num_hidden_layers": 32,
     "tie_word_embeddings": False,
 }
+LLAMA_70B = LLAMA_8B | {
+    "hidden_size": 8192,
+    "intermediate_size": 28_672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
 TINY = LLAMA_1B | {
     "vocab_size": 1024,
     "hidden_size": 64,

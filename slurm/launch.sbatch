@@ -12,20 +12,21 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
-# What each node runs: one process a GPU, or one process if it has no GPU.
+# What each node runs: one process a GPU, or one process if it has no GPU. No launcher starts them,
+# since after TERM it would kill them within seconds, before a large checkpoint is written.
 # shellcheck disable=SC2317,SC2329  # srun calls it
 on_node() {
     local processes=$((${SLURM_GPUS_ON_NODE:-0} > 0 ? SLURM_GPUS_ON_NODE : 1))
     local threads=$((SLURM_CPUS_ON_NODE / processes))
     export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((threads > 0 ? threads : 1))}
-    if ((SLURM_JOB_NUM_NODES * processes == 1)); then
-        exec llm-unlearn "$@"  # accelerate would give a lone process only 5 s to checkpoint
-    fi
-    exec accelerate launch --multi_gpu --gpu_ids=all --mixed_precision=no --dynamo_backend=no \
-        --num_machines="$SLURM_JOB_NUM_NODES" --machine_rank="$SLURM_NODEID" \
-        --num_processes=$((SLURM_JOB_NUM_NODES * processes)) \
-        --main_process_ip="$MASTER_ADDR" --main_process_port="$MASTER_PORT" \
-        -m llm_unlearn "${@//\$/\$\$}"  # torchrun reads $$ as $
+    export WORLD_SIZE=$((SLURM_JOB_NUM_NODES * processes)) LOCAL_WORLD_SIZE=$processes
+    for ((n = 0; n < processes; n++)); do
+        RANK=$((SLURM_NODEID * processes + n)) LOCAL_RANK=$n llm-unlearn "$@" &
+    done
+    trap '' TERM  # SLURM sends it to the processes too
+    for ((n = 0; n < processes; n++)); do
+        wait -n || exit
+    done
 }
 
 job=$SLURM_JOB_ID
@@ -42,7 +43,6 @@ trap : TERM  # after scancel or pre-emption, stay until the workers have their c
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 MASTER_ADDR=$(scontrol show node "$first_node" | grep -oP 'NodeAddr=\K\S+')
 export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((15000 + SLURM_JOB_ID % 10000))}
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-100}  # from TERM to KILL
 export -f on_node
 
 srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --kill-on-bad-exit=1 --export=ALL \

@@ -242,3 +242,26 @@ def theirs():
     script += "".join(f"{name}()\n" for name in order.split())
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "refusal"),
+    [
+        ({"init_lora_weights": "olora", "target_modules": [*TARGETS, "lm_head"]}, None),
+        ({"lora_bias": True}, "A bias on a layer that has none"),
+        ({"layer_replication": [[0, 2], [1, 2]]}, "repeats layers"),
+        ({"trainable_token_indices": [5, tiny.VOCABULARY]}, None),
+    ],
+    ids=["olora on the head", "bias", "replication", "a new token of tied embeddings"],
+)
+def test_rare_adapters_are_measured_alike_and_exported_or_refused(tmp_path, settings, refusal):
+    is_tied = "trainable_token_indices" in settings
+    model = tiny.save(tmp_path / "model", tie_word_embeddings=is_tied)
+    network = AutoModelForCausalLM.from_pretrained(model, use_cache=False)
+    network.resize_token_embeddings(tiny.VOCABULARY + is_tied)
+    (adapted := trained(network, lora(**settings))).save_pretrained(adapter := tmp_path / "adapter")
+
+    assert plain_nll(adapted) == measured(model, adapter=adapter)
+    if refusal:
+        with pytest.raises(llm_unlearn.InputError, match=refusal):
+            llm_unlearn.export(model, tmp_path / "out", adapter=adapter)

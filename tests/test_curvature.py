@@ -10,7 +10,9 @@ from llm_unlearn.curvature.fitting import KINDS
 from llm_unlearn.curvature.sketch import Sketch, probe
 from llm_unlearn.errors import NumericalError
 from llm_unlearn.model.forward import row_nll
-from llm_unlearn.model.gradients import BLOCK_BYTES, gradient_blocks
+from llm_unlearn.model.full_weights import FullWeights
+from llm_unlearn.model.gradients import BLOCK_BYTES, gradient_blocks, row_gradients
+from llm_unlearn.model.loading import prepare
 from llm_unlearn.scores.leverage import influence_scores
 
 FORGET, RETAIN = tiny.examples(4, seed=1), tiny.examples(12, seed=2)
@@ -230,3 +232,25 @@ def test_a_sketch_survives_the_rounding_of_thousands_of_equal_batches():
         sketch.add(vectors)
     found = sketch.spectrum(3000, "test").times(torch.eye(96))
     assert (found - vectors.T @ vectors).norm() < 0.01 * found.norm()
+
+
+@pytest.mark.parametrize(("kind", "rank"), [("llama", 64), ("gpt2", 128), ("llama", 4)])
+def test_all_weights_have_autograds_row_gradients_and_the_dense_kfac(kind, rank):
+    network = tiny.network(kind).double()
+    weights = FullWeights(network, dict, dict, lambda: None)
+    model, layer = prepare(network), weights.layers[-1]
+    ((rows, gradients),) = row_gradients(model, weights, RETAIN[:2])
+    expected = tiny.plain_gradient(tiny.network(kind).double(), RETAIN[rows[0]])
+    torch.testing.assert_close(gradients[0, layer.span], expected[layer.span], atol=1e-6, rtol=1e-5)
+
+    curvature = KINDS["kfac"].bind(model, weights, KINDS["kfac"].fit(model, weights, RETAIN, rank))
+    block, identity = curvature.blocks[-1], lambda size: torch.eye(size).double()
+    g, x = block.outputs.times(identity(32)), block.inputs.times(identity(layer.shape.inputs))
+    if rank > 4:  # with fewer eigenpairs, the factors are what they are
+        plain = tiny.network(kind).double()
+        (exact,) = dense_factors(plain, [plain.get_submodule(layer.name)])
+        torch.testing.assert_close((g, x), exact, atol=1e-6, rtol=1e-4)
+    solved = layer.within(curvature.solve(gradients, 0.1))[0].flatten()
+    dense = torch.kron(g.contiguous(), x.contiguous())
+    damped = dense + 0.1 * dense.diagonal().mean() * identity(len(dense))
+    torch.testing.assert_close(damped @ solved, layer.within(gradients)[0].flatten())

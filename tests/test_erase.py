@@ -34,6 +34,15 @@ def damped(moment):
     return moment + DAMPING * moment.diagonal().median() * torch.eye(len(moment))
 
 
+@given(st.integers(0, 99))
+def test_the_edit_of_a_whole_weight_is_that_of_an_adapter_whose_b_is_the_identity(seed):
+    torch.manual_seed(seed)
+    a, x, g, retain = (torch.randn(s).double() for s in ((4, 5), (6, 5), (6, 4), (30, 5)))
+    others = x, g, torch.rand(6) < 0.3, 0.5, Whitening.of([retain.T @ retain], torch.float64)
+    expected = erase.cancel_help(a, torch.eye(4).double(), *others)
+    torch.testing.assert_close(erase.cancel_help(a, None, *others), expected)
+
+
 @given(st.integers(0, 99), st.integers(1, 9))
 def test_an_edit_is_the_dense_least_squares_solution(seed, tokens):
     torch.manual_seed(seed)

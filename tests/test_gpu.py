@@ -44,6 +44,32 @@ def test_a_run_on_gpus_equals_one_on_the_cpu(recipe, tmp_path, gpus):
         assert ours[name]["figures"]["model"] == pytest.approx(audit["figures"]["model"], abs=0.02)
 
 
+# With a process group of one, FSDP still gathers, frees and reduces every layer.
+IN_A_GROUP = """
+import sys, torch, llm_unlearn
+torch.distributed.init_process_group("nccl", f"file://{sys.argv[2]}.group", world_size=1, rank=0)
+llm_unlearn.run(*sys.argv[1:3], overrides=sys.argv[3:])
+torch.distributed.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("lora", ["true", "false"])
+def test_sharding_on_a_gpu_changes_nothing(recipe, tmp_path, lora, dtype):
+    settings = [f"lora.enabled={lora}", f"model.dtype={dtype}", "methods=[erase,graddiff_kl]"]
+    settings += ["finetune.lr=0.001", "unlearn.lr=0.001", "checkpoint_seconds=1"]
+    settings += ["unlearn.per_method.erase={epochs: 1, pace: 0.2}"]
+    settings += ["audit={enabled: true, methods: [erase], max_new_tokens: 4, relearning_epochs: 1}"]
+    outs = {shard: tmp_path / shard for shard in ("false", "true")}
+    for process in [
+        start(1, "-c", IN_A_GROUP, recipe, out, *settings, f"model.shard={shard}", on_gpu=True)
+        for shard, out in outs.items()
+    ]:
+        finish(process)
+    tables = [read_table(out / "shifts.csv") for out in outs.values()]
+    pd.testing.assert_frame_equal(*tables, rtol=0, atol=1e-3 if dtype == "float32" else 0.1)
+
+
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize(("kind", "changes"), [shape[:2] for shape in tiny.SHAPES])
 def test_replayed_graphs_train_as_plain_passes_do(kind, changes, recompute):

@@ -4,7 +4,6 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
-from string import Template
 
 import pandas as pd
 import pytest
@@ -25,11 +24,12 @@ PROMPT = """It's "odd":  $HOME, $$, `id`, * and \\ too"""
 AWKWARD = "data.system_prompt='" + PROMPT.replace("'", "''") + "'"
 OUT = """my "run's" folder"""
 
-# Stands in for `accelerate` and `llm-unlearn`. It leaves its arguments in a file named after its
-# node, or its array task, and then does what the test says.
+# Stands in for `llm-unlearn`. It leaves its arguments and environment in files named after its
+# rank, or its array task, and then does what the test says.
 STUB = r"""
 [[ $1 == trials ]] && exec printf '0 npo 0\n1 npo 1\n'
-me=${SLURM_ARRAY_TASK_ID:-$SLURM_NODEID}
+me=${SLURM_ARRAY_TASK_ID:-$RANK}
+env -0 > "environment-$me"
 printf '%s\0' "$@" > "arguments-$me"
 await() { until [[ -e $1 ]]; do sleep 0.1; done; }
 """
@@ -52,20 +52,16 @@ def install(folder, **programs):
 
 
 def stub(cluster, behaviour=""):
-    programs = dict.fromkeys(["accelerate", "llm-unlearn"], STUB + behaviour)
-    cluster.env["PATH"] = install(cluster.home, **programs)
-
-
-def arguments(folder, me):
-    return (folder / f"arguments-{me}").read_text().split("\0")[:-1]
+    cluster.env["PATH"] = install(cluster.home, **{"llm-unlearn": STUB + behaviour})
 
 
 def launched(folder, me):
-    """The options that accelerate got, and the arguments that torchrun would pass on."""
-    words = arguments(folder, me)
-    at = words.index("llm_unlearn")
-    options = dict(word[2:].split("=") for word in words[:at] if "=" in word)
-    return options, [Template(word).safe_substitute(local_rank=0) for word in words[at + 1 :]]
+    """The environment and the arguments that a process got."""
+    variables, arguments = (
+        (folder / f"{name}-{me}").read_text().split("\0")[:-1]
+        for name in ("environment", "arguments")
+    )
+    return dict(variable.split("=", 1) for variable in variables), arguments
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +100,7 @@ def test_accelerate_loads_the_configs(name, kind, machines):
 def test_a_fake_srun_playing_two_nodes_sees_ranks_0_and_1_and_intact_arguments(tmp_path):
     path = install(
         tmp_path,
-        accelerate=STUB,
+        **{"llm-unlearn": STUB},
         scontrol=r"[[ $2 == hostnames ]] && printf 'a\nb\n' || echo NodeAddr=address-of-$3 Port=1",
         srun='while [[ $1 == -* ]]; do shift; done; SLURM_NODEID=0 "$@"; SLURM_NODEID=1 "$@"',
     )
@@ -116,9 +112,8 @@ def test_a_fake_srun_playing_two_nodes_sees_ranks_0_and_1_and_intact_arguments(t
 
     for node in "01":
         options, passed = launched(tmp_path, node)
-        assert options["machine_rank"] == node
-        assert options["num_machines"] == options["num_processes"] == "2"
-        assert options["main_process_ip"] == "address-of-a"
+        assert (options["WORLD_SIZE"], options["LOCAL_RANK"]) == ("2", "0")
+        assert options["MASTER_ADDR"] == "address-of-a"
         assert passed == command
 
 
@@ -142,24 +137,25 @@ def test_each_gpu_gets_a_process(cluster):
     job = cluster.submit("--nodes=2", "--gpus-per-node=2", "--cpus-per-task=2", LAUNCH, "run")
 
     assert cluster.finish(job) == ["COMPLETED"]
-    assert [launched(cluster.home, node)[0]["num_processes"] for node in "01"] == ["4", "4"]
+    found = [launched(cluster.home, rank)[0] for rank in "0123"]
+    assert [each["WORLD_SIZE"] + each["LOCAL_RANK"] for each in found] == ["40", "41", "40", "41"]
 
 
 def test_array_tasks_get_their_own_trial_and_port(cluster):
     stub(cluster)
 
-    cluster.submit("--array=0-1", "--nodelist=n1", "--gpus-per-node=2", LAUNCH, "run")
+    cluster.submit("--array=0-1", "--nodelist=n1", LAUNCH, "run")
     cluster.finish()
 
     options, passed = zip(*(launched(cluster.home, task) for task in "01"), strict=True)
     assert passed == (["run", "--trial", "0"], ["run", "--trial", "1"])
-    assert options[0]["main_process_port"] != options[1]["main_process_port"]
+    assert options[0]["MASTER_PORT"] != options[1]["MASTER_PORT"]
 
 
-def test_a_failure_on_one_node_stops_the_other_and_is_not_requeued(cluster):
-    stub(cluster, "((me == 0)) && await never; await arguments-0; exit 1")
+def test_a_failure_of_one_process_stops_the_others_and_is_not_requeued(cluster):
+    stub(cluster, "((me < 3)) && await never; await arguments-0; exit 1")
 
-    job = cluster.submit("--nodes=2", LAUNCH, "run")
+    job = cluster.submit("--nodes=2", "--gpus-per-node=2", LAUNCH, "run")
 
     assert cluster.finish(job) == ["FAILED"]
     assert cluster.field(job, "Restarts") == "0"
@@ -274,11 +270,12 @@ if "RANK" in os.environ and "SLURM_RESTART_COUNT" not in os.environ:
 """
 
 
-def test_a_two_node_job_is_requeued_resumes_and_gives_the_result_of_one_process(cluster, recipe):
+def test_a_sharded_two_node_job_is_requeued_and_gives_the_result_of_one_process(cluster, recipe):
     (cluster.home / "sitecustomize.py").write_text(SLOW_STEP)
     cluster.env["PYTHONPATH"] = str(cluster.home)
     out, expected = cluster.home / OUT, cluster.home / "expected"
-    job = cluster.submit("--nodes=2", LAUNCH, "run", recipe, "--out", OUT, AWKWARD)
+    words = ["run", recipe, "--out", OUT, AWKWARD, "model.shard=true"]
+    job = cluster.submit("--nodes=2", LAUNCH, *words)
     llm_unlearn.run(recipe, expected, overrides=[AWKWARD])
     for rank in "01":
         cluster.wait_for_file(f"training-{rank}")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from copy import deepcopy
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -206,11 +207,9 @@ def _peft_model(base: Any, adapter: str, config: Any) -> Any:
     )
     options = {"torch_device": "cpu", "key_mapping": renamed, "strict_adapter_check": "ignore"}
     report = network.load_adapter(locate(adapter), "default", is_trainable=True, **options)
-    # With resized embeddings, peft saves a trained module a second time under such a name.
-    spare = [name for name in report.unexpected_keys if ".modules_to_save." not in name]
-    own = dict(network.named_parameters())  # which has a tied weight under only one name
-    missing = [name for name in report.missing_keys if name in own or ".token_adapter." not in name]
-    if odd := sorted([*missing, *spare]):
+    # With resized embeddings, peft saves a trained module, and a tied head's tokens, twice.
+    twice = re.compile(r"\.modules_to_save\.|\.lm_head\.token_adapter\.")
+    if odd := sorted([*report.missing_keys, *filterfalse(twice.search, report.unexpected_keys)]):
         raise ValueError(f"they differ at {first_few(odd, 2)}")
     if config.is_prompt_learning:
         network.prompt_encoder["default"].embedding.requires_grad_()

@@ -58,8 +58,10 @@ def save_loaded(network: Any, folder: Path) -> tuple[Path, Path | None]:
     """Copy a caller's model, which is left as it is. Returns its folder, and its adapter's."""
     if not hasattr(network, "save_pretrained"):
         raise InputError("The model is neither a name, a folder, nor a transformers or peft model.")
+    # transformers cannot give a quantised checkpoint's weights their old names back.
+    names = {"save_original_format": not getattr(network, "is_quantized", False)}
     if not hasattr(network, "peft_config"):
-        network.save_pretrained(folder / "model")
+        network.save_pretrained(folder / "model", **names)
         return folder / "model", None
     if not hasattr(network, "get_base_model") or list(network.peft_config) != ["default"]:
         raise InputError("Give a PeftModel with one adapter, named `default`, or its folder.")
@@ -76,6 +78,8 @@ def save_loaded(network: Any, folder: Path) -> tuple[Path, Path | None]:
         doubled(config).save_pretrained(folder / "adapter")
         save_file(rebased_weights(network, base), folder / "adapter" / "adapter_model.safetensors")
         return locate(origin), folder / "adapter"
-    network.get_base_model().save_pretrained(folder / "model", state_dict=base_weights(network))
+    network.get_base_model().save_pretrained(
+        folder / "model", state_dict=base_weights(network), **names
+    )
     network.save_pretrained(folder / "adapter")  # with the embeddings, if peft finds them resized
     return folder / "model", folder / "adapter"

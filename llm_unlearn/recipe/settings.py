@@ -389,6 +389,8 @@ class Recipe(Section):
     """The methods that `run` compares; `[unlearn.method]` if unset."""
     seeds: Annotated[list[NonNegativeInt], Distinct] | None = None
     """`run` unlearns once with each; `[seed]` if unset."""
+    sweep: dict[str, list[Any]] = {}
+    """For each key, the values to try. `run` unlearns once with every combination."""
     checkpoint_seconds: NonNegativeFloat = 300
     """Time between training checkpoints."""
     trackers: list[str] = []
