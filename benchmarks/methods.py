@@ -39,6 +39,8 @@ def main(folder, methods, weights, overrides):
                 "method": " ".join([method, *own[:1]]),
                 "forget shift": outcome.forget_after - outcome.forget_before,
                 "retain shift": outcome.retain_after - outcome.retain_before,
+                "recall before": outcome.recall_before,
+                "recall after": outcome.recall_after,
                 "stable weight": outcome.largest_stable_weight,
             }
         )

@@ -23,6 +23,7 @@ from llm_unlearn.unlearning.outcome import Outcome, holds_good_result
 from llm_unlearn.unlearning.protection import forecast_rows, named_rows
 from llm_unlearn.unlearning.record import request_record
 from llm_unlearn.unlearning.runner import MethodRunner
+from llm_unlearn.unlearning.spot_checks import recited_secrets, retention
 
 STAGE = "unlearn"
 WATCHED_ROWS = 16  # enough retain rows to tell a collapse
@@ -42,6 +43,12 @@ def unlearn(job: Job, out: Path) -> Outcome:
         job, runner, config, job.recipe.seed, out, merge, _beside_if_worse
     )
 
+    if outcome.recited_secrets:
+        log.warning(
+            "WARNING: The model still completes %d numbers or addresses of the forget rows. Do not "
+            "release it unless it passes the audit.",
+            outcome.recited_secrets,
+        )
     if outcome.fault:
         message = f"{outcome.fault}\nThe failed result is in {folder}."
         if job.recipe.outcome.strict is not False:
@@ -61,7 +68,7 @@ def unlearn_step(
 ) -> tuple[Path, Outcome]:
     """Write an adapter or, with `merge`, a whole model. Returns its folder and the outcome."""
     recipe, request, earlier = job.recipe, job.request, job.ledger
-    protected = _protected_rows(runner, config)
+    protected, encoder = _protected_rows(runner, config), runner.loader.encoder
 
     def build(work: Workspace) -> None:
         avoided = runner.curvature_spec(config).rows + [request.retain[at] for at in protected]
@@ -72,17 +79,21 @@ def unlearn_step(
         with runner.inputs(config, seed, STAGE, protected) as inputs:
             model, adapter, phases = inputs.model, inputs.adapter, config.phases(inputs)
             _advise_on_erase(runner, config, phases)
-            retain_before = row_nll(model, watched)
+            before = retention(model, encoder, watched)
             label = f"{config.method}, seed {seed}"
             history = train_resumably(job, work, model, adapter, phases, label)
             asked = slice(len(request.forget))  # without the mentions in retain rows
+            after = retention(model, encoder, watched)
             last = int(history[-1]["phase"])
             outcome = Outcome(
                 forget_before=inputs.forget_nll[asked].mean().item(),
                 forget_after=row_nll(model, inputs.forget[asked], "forget rows").mean().item(),
-                retain_before=retain_before.mean().item(),
-                retain_after=row_nll(model, watched).mean().item(),
-                vocabulary=len(runner.loader.encoder.tokenizer),
+                retain_before=before.nll,
+                retain_after=after.nll,
+                recall_before=before.recall,
+                recall_after=after.recall,
+                recited_secrets=recited_secrets(model, encoder, runner.forget, request.secrets),
+                vocabulary=len(encoder.tokenizer),
                 steps=len(history),
                 stopped_by=phases[last].stopped_by(steps_of(history, last)) or "",
                 goal=inputs.goals.nll[asked].mean().item() if inputs.goals else None,

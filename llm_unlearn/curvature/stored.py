@@ -85,7 +85,8 @@ class CurvatureSpec:
             }
             save_file(tensors, work.out / f"factors-{distributed.rank()}.safetensors")
 
-        folder = store.cached(stage, "curvature", self.describe(), build)
+        activity = f"estimating the curvature from {len(self.rows)} rows"
+        folder = store.cached(stage, "curvature", activity, self.describe(), build)
         files = map(load_file, folder.glob("factors-*"))  # which are mapped, and read when used
         tensors = {name: tensor for file in files for name, tensor in file.items()}
         names = {key.rpartition("/")[0] for key in tensors}

@@ -186,7 +186,7 @@ class ModelLoader:
 
     def frozen(self, merge: bool = True) -> Model:
         """The model for forward passes. With `merge`, a float32 one merges its adapter."""
-        network = self._network()
+        network = self._network().requires_grad_(False)
         if merge and self.dtype.itemsize >= 4 and self._can_merge(network):
             network = network.merge_and_unload()
         fuse_lora_layers(network, self.dtype)
@@ -224,7 +224,7 @@ class ModelLoader:
 
     def merged(self) -> Model:
         """The model with its adapter merged into weights of its own precision, where it can be."""
-        network = self._network()
+        network = self._network().requires_grad_(False)
         network = network.merge_and_unload() if self._can_merge(network) else network
         return self._prepared(self._placed(network))
 

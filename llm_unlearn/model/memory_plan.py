@@ -28,7 +28,7 @@ class Plan:
 
     Attributes:
         linear: The weights that quantisation shrinks.
-        gathered: Those that a sharded model holds whole at one time.
+        ends: Those outside of the decoder layers, which are mostly the embeddings and the head.
         adapter: Those of the model's adapter, or of a fresh one.
         layer_signals: What one decoder layer keeps of a token for the backward pass.
         shards: The number of processes that the weights are spread over.
@@ -36,7 +36,7 @@ class Plan:
 
     parameters: int
     linear: int
-    gathered: int
+    ends: int
     adapter: int
     layers: int
     hidden: int
@@ -59,7 +59,7 @@ class Plan:
         return cls(
             parameters=total,
             linear=sum(shape.weights for shape in shapes),
-            gathered=total - sum(blocks) + 2 * max(blocks, default=0),  # one is fetched ahead
+            ends=total - sum(blocks),
             adapter=loader.skeleton.num_parameters() - total if loader.source.adapter else fresh,
             layers=layers,
             hidden=network.get_input_embeddings().weight.shape[1],
@@ -77,7 +77,8 @@ class Plan:
     def weights(self) -> float:
         """The bytes of the frozen model."""
         saved = self.linear * (self.itemsize - NF4_BYTES) * self.is_quantized
-        return (self.parameters * self.itemsize - saved) / self.shards + self._gathered()
+        held = self.ends + (self.parameters - self.ends) / self.shards
+        return held * self.itemsize - saved + self._gathered()
 
     def needs(self, work: Work) -> float:
         """The bytes at the peak. Half of a micro-batch's tokens are taken to be scored."""
@@ -91,7 +92,8 @@ class Plan:
             adapter = self.adapter * (TRAINING_BYTES + ADAPTER_COPIES * COPY_BYTES)
             return self.weights() + adapter + passes
         state = TRAINING_BYTES + COPY_BYTES * (work == "unlearning")
-        return self.parameters * state / self.shards + 2 * self._gathered() + passes
+        gathered = self._gathered() + self.ends * self.itemsize * (self.shards > 1)
+        return self.parameters * state / self.shards + 2 * gathered + passes  # with gradients
 
     def remedies(self) -> Iterator[tuple[str, "Plan"]]:
         """Settings that take less memory, in the order of how little else they change."""
@@ -105,8 +107,9 @@ class Plan:
         one = replace(small, shards=1, trains_all=False, is_quantized=True)
         yield f"model.quantization=nf4 lora.enabled=true {setting}", one
 
-    def _gathered(self) -> int:
-        return self.gathered * self.itemsize * (self.shards > 1)
+    def _gathered(self) -> float:
+        """The bytes of the sharded layer in use, and of the next."""
+        return 2 * (self.parameters - self.ends) / self.layers * self.itemsize * (self.shards > 1)
 
 
 def require_room(loader: ModelLoader, work: Work) -> None:

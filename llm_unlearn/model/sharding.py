@@ -4,7 +4,8 @@ Each pass gathers one decoder layer at a time from all processes. So they must a
 passes, in the same order, and one with fewer rows makes filler passes.
 """
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
@@ -39,26 +40,33 @@ def shard(network: Any, dtype: torch.dtype, compute: torch.dtype) -> None:
     """Give each process its part of a network on the CPU, one decoder layer at a time.
 
     transformers maps a checkpoint's files into memory, so only a layer's weights are ever read.
-    An adapter is small, and every process keeps the whole of it.
+    Every process keeps the whole of an adapter, and of frozen embeddings: gathering those in each
+    pass would take more memory at the peak, and much time.
 
     Args:
         dtype: That of the parts, for the weights that have the network's own dtype.
         compute: That of the gathered layers.
     """
     model, stored, device = plain_network(network), network.dtype, distributed.device()
+    # A reference to any other weight would keep the whole of it in memory.
     adapter = {
-        p for name, p in network.named_parameters() if ".default" in name or ".fresh" in name
+        p for name, p in network.named_parameters() if re.search(r"\.(default|fresh)\b", name)
     }
-    adapter |= set(network.parameters()) - set(model.parameters())  # a soft prompt
-    for parameter in adapter:
-        parameter.data = parameter.data.to(device)
+    kept = set(adapter)
+    if not all(weight.requires_grad for weight in network.parameters()):
+        kept |= set(network.parameters()).difference(*(x.parameters() for x in units(network)[:-1]))
+
+    def move(weights: Iterable[nn.Parameter]) -> None:
+        for weight in weights:
+            converts = weight.dtype == stored and weight not in adapter
+            weight.data = weight.data.to(device, dtype if converts else None)
+
+    move(kept)
     policy = MixedPrecisionPolicy(None if compute == dtype else compute, dtype, None, False)
     for unit in units(network):
-        for parameter in set(unit.parameters()) - adapter:
-            if not isinstance(parameter, DTensor) and parameter.dtype == stored:
-                parameter.data = parameter.data.to(device, dtype)
+        move(weight for weight in unit.parameters() if not isinstance(weight, DTensor))
         fully_shard(
-            unit, mesh=_mesh(), reshard_after_forward=True, mp_policy=policy, ignored_params=adapter
+            unit, mesh=_mesh(), reshard_after_forward=True, mp_policy=policy, ignored_params=kept
         )
     if network is not model and network.base_model is not model:
         network.base_model.forward = model.__call__  # peft's own call would skip FSDP's hooks

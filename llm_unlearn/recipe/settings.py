@@ -306,6 +306,8 @@ class OutcomeSettings(Section):
     """A run forgot nothing if the forget rows' mean NLL rose by less."""
     max_retain_shift: float = 2.0
     """A run collapsed if the retain rows' mean NLL rose by more."""
+    min_retain_recall: NonNegativeFloat = 0.25
+    """A run lost its answers if the replies to retain rows keep a smaller share of their recall."""
     strict: bool | None = None
     """Exit with status 3 after a bad outcome or a failed audit. Unset, all but `run` do."""
 

@@ -1,6 +1,7 @@
 """The log-probabilities of a request's rows under a model, kept in the store."""
 
 from collections.abc import Callable
+from itertools import starmap
 
 import pandas as pd
 import torch
@@ -22,15 +23,16 @@ def stored_scores(
 ) -> TokenScores:
     """The scores of the forget rows and then the retain rows. Each split is stored by itself."""
 
-    def of_split(rows: list[Row]) -> dict[str, torch.Tensor]:
+    def of_split(split: str, rows: list[Row]) -> dict[str, torch.Tensor]:
         def build(work: Workspace) -> None:
             scores = score_tokens(load(), loader.examples(rows), "measure")
             distributed.on_rank_zero(lambda: save_file(vars(scores), work.out / FILE))
 
         inputs = {"model": loader.identity, "rows": keyed_digest(rows_digest(rows))}
-        return load_file(store.cached(stage, "logp", inputs, build) / FILE)
+        activity = f"measuring {len(rows)} {split} rows"
+        return load_file(store.cached(stage, "logp", activity, inputs, build) / FILE)
 
-    forget, retain = map(of_split, request.splits.values())
+    forget, retain = starmap(of_split, request.splits.items())
     return TokenScores(**{name: torch.cat([forget[name], retain[name]]) for name in forget})
 
 

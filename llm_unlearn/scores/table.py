@@ -37,7 +37,8 @@ def forecast_columns(runner: MethodRunner, config: MethodConfig) -> Columns:
 
     settings = runner.recipe.rank.model_dump(include={"explain", "blame"})
     settings["can_blame"] = runner.curvature_spec().is_possible
-    return _cached(runner, "forecast", _method_inputs(runner, config) | settings, compute)
+    inputs = _method_inputs(runner, config) | settings
+    return _cached(runner, "forecast", f"forecasting {config.method}", inputs, compute)
 
 
 def pilot_columns(runner: MethodRunner, config: MethodConfig) -> Columns:
@@ -47,7 +48,9 @@ def pilot_columns(runner: MethodRunner, config: MethodConfig) -> Columns:
             shifts = forecast.pilot(*runner.load(), config.phases(inputs), rows, before)
         return {"pilot": shifts.tolist()}
 
-    return _cached(runner, "pilot", _method_inputs(runner, config), compute)
+    return _cached(
+        runner, "pilot", f"a short run of {config.method}", _method_inputs(runner, config), compute
+    )
 
 
 def influence_columns(runner: MethodRunner) -> Columns:
@@ -59,7 +62,9 @@ def influence_columns(runner: MethodRunner) -> Columns:
         found = influence_scores(*runner.load(), curvature, damping, *rows)
         return {name: values.tolist() for name, values in found.items()}
 
-    return _cached(runner, "influence", {"damping": damping}, compute)
+    return _cached(
+        runner, "influence", "scoring each row's gradient", {"damping": damping}, compute
+    )
 
 
 SCORES: dict[str, Callable[[MethodRunner, MethodConfig], Columns]] = {
@@ -97,7 +102,11 @@ def _method_inputs(runner: MethodRunner, config: MethodConfig) -> dict[str, Any]
 
 
 def _cached(
-    runner: MethodRunner, name: str, inputs: dict[str, Any], compute: Callable[[], Columns]
+    runner: MethodRunner,
+    name: str,
+    activity: str,
+    inputs: dict[str, Any],
+    compute: Callable[[], Columns],
 ) -> Columns:
     common = runner.digests | {"curvature": digest(runner.curvature_spec().describe())}
-    return runner.store.cached_json(STAGE, name, common | inputs, compute)
+    return runner.store.cached_json(STAGE, name, activity, common | inputs, compute)

@@ -60,11 +60,13 @@ class Store:
         inputs: dict[str, Any],
         build: Build,
         destination: Callable[[Path, Path], Path] = lambda _, folder: folder,
+        activity: str = "",
     ) -> Path:
         """Return a folder with the result for `inputs`. All processes call this, and `build`.
 
         Args:
             destination: Given the newly built folder and `folder`, returns where the new one goes.
+            activity: What the log calls the step, if not by its folder's name.
         """
         folder, code = folder.resolve(), code_digest(build.__module__)
         valid = [digest([code, inputs])]
@@ -74,23 +76,35 @@ class Store:
         header = {"stage": stage, "fingerprint": valid[0], "code": code, "inputs": inputs}
         with locked(folder):
             if manifest := distributed.on_rank_zero(lambda: _intact_manifest(folder, valid)):
-                log.info("%s: %s is up to date", stage, folder.name)
+                said = f"{activity} was done before" if activity else f"{folder.name} is up to date"
+                log.info("%s: %s", stage, said)
             elif self.allowed is not None and stage not in self.allowed:
                 raise InputError(f"{folder} {_why_stale(folder, inputs)}. Add {stage} to --stages.")
             else:
-                if read_manifest(folder):
+                if activity:
+                    log.info("%s: %s", stage, activity)
+                elif read_manifest(folder):
                     log.info("%s: %s %s", stage, folder.name, _why_stale(folder, inputs))
                 self.before_building()
                 folder, manifest = _build(folder, header, valid, build, destination)
+                log.info("%s: %s took %.0f s", stage, activity or folder.name, manifest["seconds"])
         self.met[folder] = manifest
         return folder
 
-    def cached(self, stage: str, name: str, inputs: dict[str, Any], build: Build) -> Path:
+    def cached(
+        self, stage: str, name: str, activity: str, inputs: dict[str, Any], build: Build
+    ) -> Path:
         """`ensure` a step in the cache, under the hash of its inputs."""
-        return self.ensure(stage, self.cache / f"{name}-{digest(inputs)[:16]}", inputs, build)
+        folder = self.cache / f"{name}-{digest(inputs)[:16]}"
+        return self.ensure(stage, folder, inputs, build, activity=activity)
 
     def cached_json(
-        self, stage: str, name: str, inputs: dict[str, Any], compute: Callable[[], Any]
+        self,
+        stage: str,
+        name: str,
+        activity: str,
+        inputs: dict[str, Any],
+        compute: Callable[[], Any],
     ) -> Any:
         """Return the result of `compute`, which is kept in the cache as JSON."""
 
@@ -99,7 +113,8 @@ class Store:
             distributed.on_rank_zero(lambda: write_json(work.out / "result.json", result))
 
         build.__module__ = compute.__module__  # whose code decides the result
-        return json.loads((self.cached(stage, name, inputs, build) / "result.json").read_bytes())
+        folder = self.cached(stage, name, activity, inputs, build)
+        return json.loads((folder / "result.json").read_bytes())
 
 
 def require_replaceable(folder: Path, stage: str, valid: Collection[str] = ()) -> None:
@@ -138,7 +153,6 @@ def _build(
     place = distributed.on_rank_zero(lambda: destination(work.out, folder))
     manifest = provenance() | header | cost
     manifest = distributed.on_rank_zero(lambda: _publish(work, place, manifest, valid))
-    log.info("%s: %s took %.0f s", header["stage"], place.name, cost["seconds"])
     return place, manifest
 
 

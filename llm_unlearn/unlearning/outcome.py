@@ -11,6 +11,7 @@ from llm_unlearn.runtime.files import write_json
 
 FILE = "outcome.json"
 NEAR_GOAL = 0.7  # of the way from the start
+KNOWN_RECALL = 0.3  # under which the model gave too little of the answers to judge their loss
 LEAST_WAY = 0.05  # nats from the start to the goal, under which the rows look unseen already
 
 
@@ -24,6 +25,8 @@ class Outcome:
         judge: What the goal was taken from.
         largest_stable_weight: GradDiff's, as estimated before the run.
         only_suppressed: Whether the method trained against the rows, and subtracted nothing.
+        recall_before, recall_after: The ROUGE-L recall of the replies to those retain rows.
+        recited_secrets: The forget rows' numbers and addresses that the model still completes.
         fault: What went wrong and what to try; None if the run succeeded.
     """
 
@@ -39,6 +42,9 @@ class Outcome:
     largest_stable_weight: float | None = None
     only_suppressed: bool = False
     fault: str | None = None
+    recall_before: float = 0.0
+    recall_after: float = 0.0
+    recited_secrets: int = 0
 
     def judged(self, limits: OutcomeSettings, is_exact: bool = False) -> "Outcome":
         """Return the outcome with its `fault` filled in.
@@ -60,6 +66,12 @@ class Outcome:
             return f"COLLAPSED: the retain rows' NLL rose by over {most:g}. {fix}."
         if is_exact:
             return None
+        least_recall = limits.min_retain_recall * self.recall_before
+        if self.recall_before >= KNOWN_RECALL and self.recall_after < least_recall:
+            return (
+                "LOST ITS ANSWERS: asked the retain rows' questions, the model now refuses or says "
+                f"something else. Lower {size}, or raise unlearn.retain_weight."
+            )
         if self.goal and (way := self.goal - self.forget_before) < least:
             if way < LEAST_WAY:
                 return (
@@ -83,9 +95,15 @@ class Outcome:
         stable = self.largest_stable_weight
         return (
             f"forget NLL {self.forget_before:.2f} -> {self.forget_after:.2f}{goal}, "
-            f"retain NLL {self.retain_before:.2f} -> {self.retain_after:.2f} (a sample); "
+            f"retain NLL {self.retain_before:.2f} -> {self.retain_after:.2f} and replies' recall "
+            f"{self.recall_before:.2f} -> {self.recall_after:.2f} (a sample); "
             f"ended by {self.stopped_by} after {self.steps} steps"
             + (f"; largest stable forget weight {stable:.2g}" if stable else "")
+            + (
+                f"; {recited} secrets are still recited"
+                if (recited := self.recited_secrets)
+                else ""
+            )
             + ("; the rows are only suppressed, not removed" if self.only_suppressed else "")
         )
 

@@ -9,6 +9,6 @@ rank:
   scores: [loss]
 unlearn:
   per_method:
-    npo: {epochs: 8, lr: 2.0e-5, until_forgotten: true}
+    npo: {epochs: 8, lr: 4.0e-5, until_forgotten: true}
 audit:
   methods: null
