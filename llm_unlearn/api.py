@@ -21,6 +21,7 @@ from llm_unlearn.commands import outputs
 from llm_unlearn.commands.arguments import Arguments, is_path, read_arguments
 from llm_unlearn.errors import InputError
 from llm_unlearn.recipe.reading import Overrides, load_recipe, require_one_choice_of_methods
+from llm_unlearn.recipe.sweep import combinations
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -65,7 +66,8 @@ def run(
     """
     given = read_arguments(recipe, overrides, strict=strict)
     require_one_choice_of_methods(given.recipe, given.stated)
-    outputs.require_apart(Path(out), outputs.inputs_of(given.recipe))
+    for each in combinations(given.recipe).values():
+        outputs.require_apart(Path(out), outputs.inputs_of(each))
     from llm_unlearn.commands.job import open_job
     from llm_unlearn.commands.run import run
 
@@ -251,13 +253,31 @@ def compare(
     return {**summary.values, "reasons": summary.reasons}
 
 
-def report(folder: Place, *, recipe: Place | None = None, overrides: Overrides = ()) -> Path:
-    """Write `report.html` again from the tables of a run or an audit. Returns its path."""
+def report(
+    folder: Place,
+    *others: Place,
+    out: Place | None = None,
+    recipe: Place | None = None,
+    overrides: Overrides = (),
+) -> Path:
+    """Write `report.html` again from the tables of a run or an audit. Returns its path.
+
+    Args:
+        others: More runs, to compare with the first.
+        out: A folder for the comparison of the runs: a page, and its tables and figures as files.
+    """
     load_recipe(recipe, overrides)
+    if others and not out:
+        raise InputError("A comparison of runs needs a folder of its own. Give --out.")
+    from llm_unlearn.reporting.comparison import write_comparison
     from llm_unlearn.reporting.page import REPORT, write_report
     from llm_unlearn.runtime.progress import is_rank_zero
 
-    return write_report(Path(folder)) if is_rank_zero() else Path(folder) / REPORT
+    if not is_rank_zero():
+        return Path(out or folder) / REPORT
+    if out:
+        return write_comparison([Path(each) for each in (folder, *others)], Path(out))
+    return write_report(Path(folder))
 
 
 def fetch(recipe: Place, *, overrides: Overrides = ()) -> None:
@@ -265,19 +285,30 @@ def fetch(recipe: Place, *, overrides: Overrides = ()) -> None:
     given = read_arguments(recipe, overrides)
     require_one_choice_of_methods(given.recipe, given.stated)
     from llm_unlearn.commands.job import Job
-    from llm_unlearn.commands.run_checks import check_run
+    from llm_unlearn.commands.run_part import checked_parts
+    from llm_unlearn.commands.trials import plan
 
-    check_run(Job(given.recipe, Path(), given.stated, keeps_downloads=True), stages=())
+    job = Job(given.recipe, Path(), keeps_downloads=True)
+    checked_parts(job, plan(given.recipe, given.stated), stages=())
 
 
-def trials(recipe: Place, *, overrides: Overrides = ()) -> list[tuple[str, int]]:
-    """The (method, seed) pairs that `run` unlearns with, in the order that `trial` counts."""
+def trials(recipe: Place, *, overrides: Overrides = ()) -> list[tuple]:
+    """The (method, seed) pairs that `run` unlearns with, in the order that `trial` counts.
+
+    In a sweep each is (method, seed, settings), with the settings as the run's tables show them.
+    """
     given = read_arguments(recipe, overrides)
     require_one_choice_of_methods(given.recipe, given.stated)
-    return list(given.recipe.trials)
+    if not given.recipe.sweep:
+        return list(given.recipe.trials)
+    from llm_unlearn.commands.trials import all_trials, plan
+
+    found = all_trials(plan(given.recipe, given.stated))
+    return [(trial.method, trial.seed, str(trial.settings)) for trial in found]
 
 
 def _job_for_folder(given: Arguments, out: Place) -> AbstractContextManager[Job]:
+    _require_no_sweep(given)
     outputs.require_apart(Path(out), outputs.inputs_of(given.recipe))
     from llm_unlearn.commands.job import open_job
 
@@ -285,11 +316,18 @@ def _job_for_folder(given: Arguments, out: Place) -> AbstractContextManager[Job]
 
 
 def _job_for_table(given: Arguments, out: Place | None, header: str) -> AbstractContextManager[Job]:
+    _require_no_sweep(given)
     if out:
         outputs.require_table_path(Path(out), outputs.inputs_of(given.recipe), header)
     from llm_unlearn.commands.job import open_job
 
     return open_job(given, Path(out).parent if out else None)
+
+
+def _require_no_sweep(given: Arguments) -> None:
+    """A recipe file's sweep is passed over, as its `seeds` are. One in an override is a mistake."""
+    if any(key.startswith("sweep.") for key in given.stated.in_overrides):
+        raise InputError("Only `run` sweeps. Use that, or give each key one value.")
 
 
 def _written(table: pd.DataFrame, out: Place | None) -> pd.DataFrame:

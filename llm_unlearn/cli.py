@@ -78,7 +78,8 @@ def conditions(_context: Any, _option: Any, given: tuple[str, ...]) -> dict[str,
 
 
 OVERRIDES = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-SETTINGS = options(click.option("--recipe", help="A YAML file or a shipped recipe."), OVERRIDES)
+RECIPE_OPTION = click.option("--recipe", help="A YAML file or a shipped recipe.")
+SETTINGS = options(RECIPE_OPTION, OVERRIDES)
 RECIPE = options(click.argument("recipe"), OVERRIDES)
 MODEL = click.option("--model", help="A causal language model: a folder or a hub name.")
 ADAPTER = click.option("--adapter", help="A PEFT adapter for the model.")
@@ -121,7 +122,7 @@ REQUEST = options(
 @main.command()
 @options(RECIPE, out("The run folder."), STRICT)
 @click.option("--stages", help="Only these stages, separated by commas.")
-@click.option("--trial", type=int, help="Only this method and seed, as `trials` numbers them.")
+@click.option("--trial", type=int, help="Only this unlearning, as `trials` numbers them.")
 def run(stages: str | None, **arguments: Any) -> None:
     """Run a recipe's stages, skipping those that are finished."""
     chosen = [name.strip() for name in stages.split(",")] if stages else None
@@ -140,6 +141,7 @@ def finetune(**arguments: Any) -> None:
 def rank(**arguments: Any) -> None:
     """Rank rows by the damage that unlearning will do to them."""
     show(display.at_risk(api.rank(**arguments)))
+    show(f"\n{display.next_after_rank(arguments['out'])}")
 
 
 @main.command()
@@ -148,7 +150,8 @@ def rank(**arguments: Any) -> None:
 )
 def unlearn(**arguments: Any) -> None:
     """Make a model forget rows."""
-    show(api.unlearn(**arguments))
+    outcome = api.unlearn(**arguments)
+    show(f"{outcome}\n\n{display.next_after_unlearn(outcome, arguments['out'])}")
 
 
 @main.command()
@@ -184,6 +187,7 @@ def audit(**arguments: Any) -> None:
 
     def show_verdict(result: dict[str, Any]) -> None:
         show(f"{display.verdict(result)}\n\nReport: {Path(arguments['out']) / 'report.html'}")
+        show(display.next_after_audit(result))
 
     try:
         show_verdict(api.audit(**arguments))
@@ -203,10 +207,14 @@ def compare(**arguments: Any) -> None:
 
 @main.command()
 @click.argument("folder")
-@SETTINGS
-def report(**arguments: Any) -> None:
-    """Write report.html again from a folder's tables."""
-    show(api.report(**arguments))
+@click.argument("more", nargs=-1, metavar="[FOLDER]... [KEY=VALUE]...")
+@click.option("--out", metavar="PATH", help="A folder for a comparison of the runs.")
+@RECIPE_OPTION
+def report(folder: str, more: tuple[str, ...], **arguments: Any) -> None:
+    """Write a folder's report.html again or, with --out, compare runs."""
+    overrides = [word for word in more if "=" in word and not Path(word).is_dir()]
+    others = [word for word in more if word not in overrides]
+    show(api.report(folder, *others, overrides=overrides, **arguments))
 
 
 @main.command()
@@ -220,6 +228,6 @@ def fetch(**arguments: Any) -> None:
 @main.command()
 @RECIPE
 def trials(**arguments: Any) -> None:
-    """List a recipe's methods and seeds, numbered for `run --trial`."""
-    for number, (method, seed) in enumerate(api.trials(**arguments)):
-        show(f"{number} {method} {seed}")
+    """List a recipe's methods, seeds and swept settings, numbered for `run --trial`."""
+    for number, trial in enumerate(api.trials(**arguments)):
+        show(" ".join(map(str, [number, *trial])).strip())

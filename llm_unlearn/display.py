@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shlex
+from pathlib import Path
 from textwrap import fill
 from typing import TYPE_CHECKING
 
@@ -11,6 +13,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from llm_unlearn.commands.run import RunResult
+    from llm_unlearn.unlearning.outcome import Outcome
 
 WORDS = {True: "pass", False: "FAIL", None: "unknown"}
 
@@ -24,8 +27,9 @@ def at_risk(ranking: pd.DataFrame, rows: int = 10, method: str = "") -> str:
 def correlations(table: pd.DataFrame) -> str:
     """A line for each method, split and target: the mean over seeds, where there is one."""
     from llm_unlearn.metrics.score_evaluation import headline
+    from llm_unlearn.reporting.results import with_titles
 
-    lines = headline(table)
+    lines = headline(with_titles(table))
     cells = [
         f"{line.spearman:.2f} [{line.ci_low:.2f}, {line.ci_high:.2f}]"
         for line in lines.itertuples()
@@ -66,18 +70,58 @@ def verdicts(audits: dict[str, dict]) -> str:
 
 
 def run_summary(result: RunResult) -> str:
+    from llm_unlearn.reporting.results import with_titles
+
     parts = ["\n".join(f"{name}: {outcome}" for name, outcome in result.outcomes.items())]
     if result.correlations is not None:
         parts.append(correlations(result.correlations))
     if result.ranking is not None:
-        by_method = result.ranking.groupby("method", sort=False)
+        by_method = with_titles(result.ranking).groupby("method", sort=False)
         parts += [at_risk(table, 5, method) for method, table in by_method]
     if result.audits:
         parts.append(verdicts(result.audits))
     places = f"Run folder: {result.folder}" + (
         f"\nReport: {result.report}" if result.report else ""
     )
-    return "\n\n".join(filter(None, [*parts, *result.faults, places]))
+    ending = f"{places}\n{_next_after_run(result)}"
+    return "\n\n".join(filter(None, [*parts, *result.faults, ending]))
+
+
+def next_after_rank(out: str) -> str:
+    return (
+        "Next: run `llm-unlearn unlearn` on the same model and rows. To protect the rows above, "
+        f"add {shlex.quote(f'protect.ranking={out}')}."
+    )
+
+
+def next_after_unlearn(outcome: Outcome, out: str) -> str:
+    if outcome.fault:
+        return "Next: do not use this result. Do as the warning says, and unlearn again."
+    option = "--adapter" if (Path(out) / "adapter_config.json").is_file() else "--model"
+    return f"Next: run `llm-unlearn audit` on the same rows, with {option} {shlex.quote(out)}."
+
+
+def next_after_audit(audit: dict) -> str:
+    answers = {question: answer["passed"] for question, answer in audit["verdict"].items()}
+    failed = [question for question, passed in answers.items() if passed is False]
+    if unmet := failed or ["forgotten"] * (answers["forgotten"] is None):
+        return f"Next: follow the advice above under {', '.join(unmet)}, and audit again."
+    if audit["about"]["model"]["adapter"]:
+        return "Next: keep the report, and merge the adapter with `llm-unlearn export`."
+    return "Next: keep the report, and put this model in the place of the old one."
+
+
+def _next_after_run(result: RunResult) -> str:
+    if not result.report or not result.outcomes:
+        return "Next: finish the run with the same command, without --stages and --trial."
+    if len(result.faults) == len(result.outcomes):
+        return "Next: change the settings as the lines above say, and run again."
+    if not result.audits:
+        return "Next: run again with audit.enabled=true, to see whether the rows can be recovered."
+    if len(result.outcomes) > 1:
+        folder, out = (shlex.quote(f"{result.folder}{end}") for end in ("", "-compared"))
+        return f"Next: compare the unlearnings with `llm-unlearn report {folder} --out {out}`."
+    return "Next: open the report, which explains each answer of the verdict."
 
 
 def _table(table: pd.DataFrame) -> str:

@@ -1,6 +1,6 @@
 #!/bin/bash
 # Submit a recipe as three chained jobs: the stages that its trials share, an array with one task
-# for each method and seed, and whatever is left. Each job gets the sbatch options.
+# for each method, seed and swept setting, and whatever is left. Each job gets the sbatch options.
 #
 #   slurm/sweep.sh RECIPE --out DIR 'seeds=[0,1,2]' -- --partition=gpu --gpus-per-node=1
 set -euo pipefail

@@ -32,5 +32,5 @@ def test_the_wheel_runs_the_quickstart_from_its_own_recipes_and_data(world, tmp_
         capture_output=True,
         text=True,
     )
-    assert result.stdout.endswith(f"Report: {tmp_path / 'run' / 'report.html'}\n"), result.stderr
+    assert f"Report: {tmp_path / 'run' / 'report.html'}\nNext: " in result.stdout, result.stderr
     assert str(tmp_path / "site" / "llm_unlearn") in (tmp_path / "run" / "recipe.yaml").read_text()

@@ -8,18 +8,17 @@ from pathlib import Path
 from typing import get_args
 
 from llm_unlearn.errors import InputError
-from llm_unlearn.recipe.reading import keys
-from llm_unlearn.recipe.settings import Location, Recipe, ScoreName
+from llm_unlearn.recipe.reading import LOCATIONS
+from llm_unlearn.recipe.settings import Recipe, ScoreName
 
 MEASURE_HEADER = "id,nll,tokens"
 RANK_HEADER = rf"id,split,rank,risk(,({'|'.join(get_args(ScoreName))}|blame))*,question,answer"
-CORRELATE_HEADER = "method,seed,split,target,score,spearman,.*,mean_error"
+CORRELATE_HEADER = "method,(settings,)?seed,split,target,score,spearman,.*,mean_error"
 
 
 def inputs_of(recipe: Recipe) -> list[str]:
     """The paths that a recipe reads: its keys' values, and the files in `data.source`."""
-    paths = {key for key, field in keys() if Location in field.metadata} - {"curvature.dir"}
-    values = [attrgetter(key)(recipe) for key in sorted(paths)]
+    values = [attrgetter(key)(recipe) for key in sorted(LOCATIONS - {"curvature.dir"})]
     source = recipe.data.source
     splits = [str(path) for path in Path(source).glob("*") if path.is_file()] if source else []
     return [value for value in values if isinstance(value, str)] + splits

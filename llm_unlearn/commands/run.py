@@ -2,30 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import pandas as pd
 
 from llm_unlearn.auditing.verdict import failures
-from llm_unlearn.commands.audit import audit_data, audit_step
-from llm_unlearn.commands.finetune import finetune_step
 from llm_unlearn.commands.job import Job
-from llm_unlearn.commands.measure import shifts
-from llm_unlearn.commands.methods import runner_for
-from llm_unlearn.commands.rank import ranking, score_rows
-from llm_unlearn.commands.run_checks import check_run, is_audited
-from llm_unlearn.commands.unlearn import unlearn_step
+from llm_unlearn.commands.run_part import RunPart, checked_parts
+from llm_unlearn.commands.trials import all_trials, plan
 from llm_unlearn.data.tables import write_table
 from llm_unlearn.errors import InputError, OutcomeError, suggest
 from llm_unlearn.metrics.score_evaluation import evaluate
-from llm_unlearn.model.loader import ModelLoader
 from llm_unlearn.reporting.page import write_report
 from llm_unlearn.runtime.files import write_json
 from llm_unlearn.runtime.progress import log
-from llm_unlearn.store.run_folder import RunFolder, trial_name
-from llm_unlearn.unlearning.outcome import Outcome, holds_good_result
-from llm_unlearn.unlearning.runner import MethodRunner
+from llm_unlearn.store.run_folder import RunFolder
+from llm_unlearn.unlearning.outcome import Outcome
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -33,7 +28,8 @@ class RunResult:
     """What a run produced. A table is None if its stage was not asked for.
 
     Attributes:
-        outcomes: Each unlearning's outcome, under a name such as "npo, seed 0".
+        outcomes: Each unlearning's outcome, under a name such as "npo, seed 0" or, in a sweep,
+            "npo unlearn.lr=0.0001, seed 0".
         audits: Each audit, under the same names and "original".
         faults: A sentence for each unlearning that failed.
     """
@@ -50,21 +46,20 @@ class RunResult:
 
 
 def run(job: Job, stages: Sequence[str] | None, trial: int | None) -> RunResult:
-    stages, trials = list(STAGES) if stages is None else stages, job.recipe.trials
+    stages = list(STAGES) if stages is None else stages
     if unknown := [name for name in stages if name not in STAGES]:
         raise InputError(f"There is no stage {unknown[0]!r}. {suggest(unknown[0], STAGES)}")
-    if trial is not None and not 0 <= trial < len(trials):
-        raise InputError(f"There is no trial {trial}. Give 0 to {len(trials) - 1}.")
 
-    state = Run(job, stages, trials if trial is None else [trials[trial]])
+    state = Run(job, stages, trial)
     for name, stage in STAGES.items():
         if name in stages:
             stage(state)
-            state.folder.record(job.store.met)
+            state.folder.record({k: v for x in state.parts for k, v in x.job.store.met.items()})
 
     result = state.result
+    result.outcomes = {name: x for part in state.parts for name, x in part.outcomes.items()}
     result.faults = [f"{name}: {x.fault}" for name, x in result.outcomes.items() if x.fault]
-    unlearned = {name: audit for name, audit in result.audits.items() if name != "original"}
+    unlearned = {name: audit for name, audit in result.audits.items() if name in result.outcomes}
     failed = [line for name, audit in unlearned.items() for line in failures(name, audit)]
     if job.recipe.outcome.strict and (result.faults or failed):
         raise OutcomeError("\n".join(result.faults + failed), result)
@@ -74,110 +69,59 @@ def run(job: Job, stages: Sequence[str] | None, trial: int | None) -> RunResult:
 
 
 class Run:
-    """The models and tables of a run, each made when a stage first asks for it."""
+    """A run's folder and result, and a part for each combination that has trials to run."""
 
-    def __init__(self, job: Job, stages: Sequence[str], trials: list[tuple[str, int]]) -> None:
-        self.job, self.recipe, self.out = job, job.recipe, job.home
-        # One task of a sweep sees only its own trial, so it writes nothing about the whole run.
-        self.is_whole = trials == job.recipe.trials
-        self.result = RunResult(self.out)
-        self.configs, header = check_run(job, stages)
-        labels = dict(zip(job.recipe.run_methods, self.configs, strict=True))
-        self.trials = [(labels[method], seed) for method, seed in trials]
-        self.folder = RunFolder(self.out, job.recipe, job.request.digests, header)
-        job.store.allowed, job.store.before_building = stages, self.folder.open
+    def __init__(self, job: Job, stages: Sequence[str], number: int | None) -> None:
+        planned = plan(job.recipe, job.stated)
+        trials = all_trials(planned)
+        if number is not None and not 0 <= number < len(trials):
+            raise InputError(f"There is no trial {number}. Give 0 to {len(trials) - 1}.")
+        chosen = trials if number is None else [trials[number]]
+        # One task of an array sees only its own trial, so it writes nothing about the whole run.
+        self.is_whole, self.is_sweep = chosen == trials, bool(job.recipe.sweep)
+        self.out, self.result = job.home, RunResult(job.home)
 
-    @cached_property
-    def original(self) -> ModelLoader:
-        job = self.job
-        if not self.recipe.finetune.enabled:
-            return job.loader
-        rows, out = job.request.retain + job.request.forget, self.out / "original"
-        return job.trained(finetune_step(job, rows, self.recipe.seed, out, "finetune"))
+        parts = checked_parts(job, planned, stages)
+        inputs = [(part.job.request.digests, part.header) for part in parts]
+        index = [part.index_entry(trial) for part in parts for trial in part.trials]
+        self.folder = RunFolder(self.out, job.recipe, inputs, index)
+        for part in parts:
+            part.start(self.folder, stages, chosen)
+        self.parts = [part for part in parts if part.trials]
 
-    @cached_property
-    def retrained(self) -> list[ModelLoader]:
-        """The retrained models, the reference first. Empty if the recipe has no way to get one."""
-        job, settings = self.job, self.recipe.retrain
-        if settings.model:
-            return [job.loader.reference(settings.model)]
-        seeds = [self.recipe.seed] if settings.seeds is None else settings.seeds
-        outs = {seed: self.out / "retrained" / f"seed{seed}" for seed in seeds}
-        return [
-            job.trained(finetune_step(job, job.request.retain, seed, outs[seed], "retrain"))
-            for seed in (seeds if self.recipe.finetune.enabled else [])
-        ]
+    def each(self, work: Callable[[RunPart], T]) -> list[T]:
+        """Do a stage's work in every part, with no more than one part's model in memory."""
+        found = []
+        for part in self.parts:
+            found.append(work(part))
+            if len(self.parts) > 1:
+                part.unload()
+        return found
 
-    @cached_property
-    def runner(self) -> MethodRunner:
-        job, finetunes = self.job, self.recipe.finetune.enabled
-        return runner_for(job, self.original if finetunes else job.split_loader, finetunes)
-
-    @cached_property
-    def scores(self) -> dict[str, pd.DataFrame]:
-        return {name: score_rows(self.runner, config) for name, config in self.configs.items()}
-
-    @cached_property
-    def unlearned(self) -> dict[tuple[str, int], ModelLoader]:
-        loaders, job, merge = (
-            {},
-            self.job,
-            bool(self.recipe.model.base or self.job.loader.trains_all),
-        )
-        for method, seed in self.trials:
-            out, config = self.out / "unlearned" / trial_name(method, seed), self.configs[method]
-            step = unlearn_step(job, self.runner, config, seed, out, merge, self._make_room)
-            self.result.outcomes[f"{method}, seed {seed}"] = step[1]
-            loaders[method, seed] = job.loader.reference(str(out)) if merge else job.trained(out)
-        self.runner.unload()
-        return loaders
-
-    @cached_property
-    def shifts(self) -> pd.DataFrame:
-        reference = next(iter(self.retrained), None)
-        tables = {
-            trial: shifts(self.job, self.original, unlearned, reference)
-            for trial, unlearned in self.unlearned.items()
-        }
-        return _stacked(tables, ["method", "seed"])
+    def stacked(self, table_of: Callable[[RunPart], pd.DataFrame]) -> pd.DataFrame:
+        table = pd.concat(self.each(table_of), ignore_index=True)
+        return table if self.is_sweep else table.drop(columns="settings")
 
     def publish(self, name: str, table: pd.DataFrame) -> None:
         setattr(self.result, name, table)
         if self.is_whole:
             self.folder.add(lambda: write_table(table, self.out / f"{name}.csv"))
 
-    def _make_room(self, new: Path, out: Path) -> Path:
-        """Set aside the audit of the model in `out`, and that model if the new one is worse."""
-        is_worse = holds_good_result(out) and not holds_good_result(new)
-        outdated = [self.out / "audits" / out.name, *[out] * is_worse]
-        self.folder.set_aside(list(filter(Path.exists, outdated)))
-        return out
-
 
 def _rank(run: Run) -> None:
-    rankings = {method: ranking(run.job, table) for method, table in run.scores.items()}
-    run.publish("ranking", _stacked(rankings, ["method"]))
-    run.publish("scores", _stacked(run.scores, ["method"]))
+    run.publish("ranking", run.stacked(RunPart.ranking))
+    run.publish("scores", run.stacked(RunPart.scores))
 
 
 def _correlate(run: Run) -> None:
-    run.publish("correlations", evaluate(_stacked(run.scores, ["method"]), run.shifts))
+    run.publish("correlations", evaluate(run.stacked(RunPart.scores), run.stacked(RunPart.shifts)))
 
 
 def _audit(run: Run) -> None:
-    if not run.recipe.audit.enabled:
-        return
-    job, unlearned, audits = run.job, run.unlearned, run.result.audits
-    data, folder = audit_data(job, run.original), run.out / "audits"
-    audits["original"] = audit_step(
-        job, data, run.original, run.retrained, None, folder / "original"
-    )
-    for (method, seed), loader in unlearned.items():
-        if is_audited(run.recipe, method, seed):
-            out = folder / trial_name(method, seed)
-            found = audit_step(job, data, loader, run.retrained, run.original, out)
-            audits[f"{method}, seed {seed}"] = found
-    if run.is_whole:
+    audits = run.result.audits = {
+        name: x for own in run.each(RunPart.audits) for name, x in own.items()
+    }
+    if audits and run.is_whole:
         run.folder.add(lambda: write_json(run.out / "audits.json", audits))
 
 
@@ -187,17 +131,13 @@ def _report(run: Run) -> None:
 
 
 STAGES: dict[str, Callable[[Run], object]] = {
-    "data": lambda run: run.job.request,
-    "finetune": lambda run: run.original,
-    "retrain": lambda run: run.retrained,
+    "data": lambda run: None,  # every run has read and checked its rows by now
+    "finetune": lambda run: run.each(lambda part: part.original),
+    "retrain": lambda run: run.each(lambda part: part.retrained),
     "rank": _rank,
-    "unlearn": lambda run: run.unlearned,
-    "measure": lambda run: run.publish("shifts", run.shifts),
+    "unlearn": lambda run: run.each(lambda part: part.unlearned),
+    "measure": lambda run: run.publish("shifts", run.stacked(RunPart.shifts)),
     "correlate": _correlate,
     "audit": _audit,
     "report": _report,
 }
-
-
-def _stacked(tables: dict, labels: list[str]) -> pd.DataFrame:
-    return pd.concat(tables, names=labels).reset_index(labels).reset_index(drop=True)

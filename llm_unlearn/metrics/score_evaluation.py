@@ -12,7 +12,7 @@ from llm_unlearn.metrics import correlation as rank
 TARGETS = ["shift", "gap"]
 FORECASTS = ["risk", "forecast"]  # every other score is a baseline
 IN_NATS = [*FORECASTS, "pilot"]
-NOT_SCORES = {"method", "seed", "split", "id", "rank", "question", "answer", "blame"}
+NOT_SCORES = {"method", "settings", "seed", "split", "id", "rank", "question", "answer", "blame"}
 
 COLUMNS = [
     *["method", "seed", "split", "target", "score", "spearman", "ci_low", "ci_high", "p", "n"],
@@ -27,7 +27,11 @@ def evaluate(scores: pd.DataFrame, shifts: pd.DataFrame) -> pd.DataFrame:
     Args:
         scores: `id`, a column a score, and optionally `split` and `method`.
         shifts: `id`, `shift` or `gap` or both, and optionally `split`, `method` and `seed`.
+
+    The tables of a sweep also have `settings`, and each of its values is judged by itself.
     """
+    if "settings" in shifts:
+        return _for_each_setting(scores, shifts)
     names = [name for name in scores.columns if name not in NOT_SCORES]
     targets = [name for name in TARGETS if name in shifts and shifts[name].notna().any()]
     key = ["split", "id"] if "split" in scores and "split" in shifts else ["id"]
@@ -63,6 +67,18 @@ def headline(correlations: pd.DataFrame) -> pd.DataFrame:
     averaged = correlations["seed"] == "mean"
     has_mean = averaged.groupby([correlations["method"], correlations["split"]]).transform("any")
     return correlations[averaged | ~has_mean]
+
+
+def _for_each_setting(scores: pd.DataFrame, shifts: pd.DataFrame) -> pd.DataFrame:
+    tables = []
+    for settings, rows in shifts.groupby(shifts["settings"].fillna(""), sort=False):
+        own = scores[scores["settings"].fillna("") == settings] if "settings" in scores else scores
+        if own.empty:
+            raise InputError(f"The settings {settings!r} have no scores. Give one run's tables.")
+        # A sweep over `rank.scores` leaves a column empty where that score was not asked for.
+        tables.append(evaluate(own.dropna(axis=1, how="all"), rows.drop(columns="settings")))
+        tables[-1].insert(1, "settings", settings)
+    return pd.concat(tables, ignore_index=True)
 
 
 def _checked(table: pd.DataFrame, what: str, values: list[str], key: list[str]) -> pd.DataFrame:

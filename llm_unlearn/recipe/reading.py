@@ -61,17 +61,16 @@ def load_recipe(name: str | Path | None = None, *overrides: Overrides) -> Recipe
 def load_stated_recipe(name: str | Path | None, *overrides: Overrides) -> tuple[Recipe, Stated]:
     """`load_recipe`, and which keys the user stated."""
     files = _read(_find(str(name), Path()), []) if name else []
-    changes: dict[str, Any] = {}
+    layers = []
     for each in overrides:
-        for key, value in each.items() if isinstance(each, Mapping) else map(_parse, each):
-            change = _merged({}, {key: str(value) if isinstance(value, Path) else value})
+        pairs = _paths_as_text(each).items() if isinstance(each, Mapping) else map(_parse, each)
+        for key, value in pairs:
+            change = _layer({key: value})
             if "unlearn.method" in _leaves(change):  # or a recipe's list of methods would win
-                changes["methods"] = None
-            changes = _merged(changes, change)
-    try:
-        recipe = Recipe.model_validate(_layered([*files, changes]))
-    except ValidationError as error:
-        raise InputError(" ".join(map(_describe, error.errors()[:3]))) from None
+                change = {"methods": None} | change
+            layers.append(change)
+    changes = _layered(layers)
+    recipe = _validated(_layered([*files, changes]) | {"sweep": _sweep([*files, *layers])})
     _require_named_by_user(recipe, files, changes)
     own = files[-1] if files and not _was_saved(files[-1]) else {}
     in_file = _leaves(own).keys() & _leaves(_merged(own, changes))
@@ -79,6 +78,11 @@ def load_stated_recipe(name: str | Path | None, *overrides: Overrides) -> tuple[
     methods = [unchanged.get("unlearn.method"), *unchanged.get("methods", ())]
     shipped = [method for method in methods if method in METHOD_NAMES]
     return recipe, Stated(frozenset(in_file), frozenset(_leaves(changes)), shipped)
+
+
+def with_values(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
+    """The recipe with these values under their dotted keys, and without its sweep."""
+    return _validated(_merged(recipe.model_dump(exclude_unset=True, exclude={"sweep"}), values))
 
 
 def require_one_choice_of_methods(recipe: Recipe, stated: Stated) -> None:
@@ -94,6 +98,8 @@ def require_one_choice_of_methods(recipe: Recipe, stated: Stated) -> None:
 def dump_recipe(recipe: Recipe) -> str:
     """YAML with every key, whose paths hold from any working directory."""
     values = _anchored(recipe.model_dump(), Path.cwd())
+    if "lora.enabled" in recipe.sweep and "lr" not in recipe.finetune.model_fields_set:
+        del values["finetune"]["lr"]  # whose default differs between the combinations
     yaml, text = YAML(), io.StringIO()
     yaml.width = 4096
     yaml.dump(values, text)
@@ -112,6 +118,9 @@ def keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[
             yield from keys(type(field.default), f"{prefix}{name}.")
         else:
             yield prefix + name, field
+
+
+LOCATIONS = {key for key, field in keys() if Location in field.metadata}  # which may hold paths
 
 
 def _find(name: str, folder: Path) -> Path:
@@ -135,11 +144,42 @@ def _read(path: Path, children: list[Path]) -> list[dict[str, Any]]:
         raise InputError(f"{path} is not a recipe. Write `key: value` lines.")
     parent = values.pop("extends", None)
     inherited = _read(_find(str(parent), path.parent), [*children, path]) if parent else []
-    values = _anchored(_merged({}, values), path.parent)
+    values = _anchored(_layer(values), path.parent)
     if _was_saved(values):  # `run`'s leniency is not meant for the other commands
         strict = _leaves(values).get("outcome.strict") or None
         values = _merged(values, {"outcome.strict": strict})
     return [*inherited, values]
+
+
+def _validated(values: dict[str, Any]) -> Recipe:
+    try:
+        return Recipe.model_validate(values)
+    except ValidationError as error:
+        raise InputError(" ".join(map(_describe, error.errors()[:3]))) from None
+
+
+def _layer(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A file's or an override's values in sections. A sweep over the method is `methods`."""
+    layer = _merged({}, values)
+    if methods := _swept(layer).get("unlearn.method"):
+        return _merged(layer, {"methods": methods, "sweep.unlearn.method": None})
+    return layer
+
+
+def _swept(layer: dict[str, Any]) -> dict[str, Any]:
+    """The values to try, under their dotted keys."""
+    if not isinstance(sweep := layer.get("sweep") or {}, dict):
+        raise InputError("A sweep gives each key a list. Write sweep: {unlearn.lr: [1e-4, 2e-4]}.")
+    return _leaves(sweep)
+
+
+def _sweep(layers: list[dict[str, Any]]) -> dict[str, Any]:
+    """The layers' sweep. A later layer that gives a swept key one value takes it out."""
+    sweep: dict[str, Any] = {}
+    for layer in layers:
+        open_keys = {key: values for key, values in sweep.items() if key not in _leaves(layer)}
+        sweep = _swept(_merged(_merged({}, {"sweep": open_keys}), layer))
+    return sweep
 
 
 def _was_saved(values: dict[str, Any]) -> bool:
@@ -192,6 +232,14 @@ def _yaml(text: str | bytes, origin: str) -> Any:
         raise InputError(f"{origin} is not valid YAML: {problem}. Mend or quote it.") from None
 
 
+def _paths_as_text(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _paths_as_text(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_paths_as_text, value))
+    return str(value) if isinstance(value, Path) else value
+
+
 def _parse(override: str) -> tuple[str, Any]:
     key, equals, value = override.partition("=")
     if not equals:
@@ -226,18 +274,24 @@ def _layered(layers: list[dict[str, Any]]) -> dict[str, Any]:
 
 def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Make paths absolute. What is not in `folder` stays: it may be a hub name or a split."""
-    for key, field in keys():
+    for key in LOCATIONS:
         head, _, name = key.partition(".")
         section = values.get(head)
-        if Location in field.metadata and isinstance(section, dict):
-            value = section.get(name)
-            if isinstance(value, str) and _is_path(key, value, folder):
-                section[name] = str((folder / expanded(value)).resolve())
+        if isinstance(section, dict) and isinstance(section.get(name), str):
+            section[name] = _anchored_path(key, section[name], folder)
+    for key, tried in _swept(values).items():
+        for at, value in enumerate(tried if isinstance(tried, list) else []):
+            if isinstance(value, str) and key in LOCATIONS:
+                tried[at] = _anchored_path(key, value, folder)
     if isinstance(values.get("methods"), list):
         values["methods"] = [_anchored_loss(method, folder) for method in values["methods"]]
     if isinstance(values.get("unlearn"), dict) and "method" in values["unlearn"]:
         values["unlearn"]["method"] = _anchored_loss(values["unlearn"]["method"], folder)
     return values
+
+
+def _anchored_path(key: str, value: str, folder: Path) -> str:
+    return str((folder / expanded(value)).resolve()) if _is_path(key, value, folder) else value
 
 
 def _anchored_loss(method: Any, folder: Path) -> Any:

@@ -413,7 +413,8 @@ class Recipe(Section):
     def _lower_rate_for_all_weights(cls, values: Any) -> Any:
         """A rate that suits LoRA would destroy a model's own weights."""
         lora, finetune = values.get("lora"), values.get("finetune", {})
-        if isinstance(lora, dict) and isinstance(finetune, dict):
+        is_swept = isinstance(sweep := values.get("sweep"), dict) and "lora.enabled" in sweep
+        if isinstance(lora, dict) and isinstance(finetune, dict) and not is_swept:
             enabled = TypeAdapter(bool).validate_python(lora.get("enabled", True))
             return values if enabled else values | {"finetune": {"lr": FULL_LR} | finetune}
         return values

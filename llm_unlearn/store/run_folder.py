@@ -40,30 +40,29 @@ INCIDENTAL: dict[str, Any] = {
 }
 
 
-def trial_name(method: str, seed: int) -> str:
-    """The folder of one unlearning, and of its audit."""
-    return f"{method}-seed{seed}"
-
-
 class RunFolder:
     """Several jobs of one sweep may hold the same folder open.
 
     Nothing in it changes before `open`, so a run that is refused leaves it as it was.
 
     Args:
-        rows: Under each split's name, the plain hash of its rows.
-        header: What the manifest says of the run, with the hashes of the starting `weights`.
+        inputs: For each combination of the sweep, the plain hash of each split's rows, and what
+            the manifest says of them, with the hashes of the starting `weights`.
+        trials: Each trial's `method`, `settings` and `seed`, and its `model` and `audit` folders.
     """
 
-    def __init__(self, path: Path, recipe: Recipe, rows: dict[str, str], header: dict) -> None:
-        self.path, self._recipe, self._is_open = path, recipe, False
-        request = keyed_digest([rows, header["weights"]["model"]])
-        fingerprint = keyed_digest(
-            [recipe.model_dump(exclude=INCIDENTAL), request, header["weights"]]
-        )
+    def __init__(
+        self, path: Path, recipe: Recipe, inputs: list[tuple[dict, dict]], trials: list[dict]
+    ) -> None:
+        self.path, self._recipe, self._trials, self._is_open = path, recipe, trials, False
+        requests = [keyed_digest([rows, header["weights"]["model"]]) for rows, header in inputs]
+        weights = [header["weights"] for _, header in inputs]
+        fingerprint = keyed_digest([recipe.model_dump(exclude=INCIDENTAL), *requests, *weights])
         self._header: dict[str, Any] = (
-            provenance() | header | {"request": request, "fingerprint": fingerprint}
+            provenance() | inputs[0][1] | {"request": requests[0], "fingerprint": fingerprint}
         )
+        if recipe.sweep:
+            self._header |= {"requests": sorted(set(requests)), "trials": trials}
         distributed.on_rank_zero(self._require_ours)
 
     def open(self) -> None:
@@ -93,7 +92,14 @@ class RunFolder:
         with locked(self.path / MANIFEST):
             distributed.on_rank_zero(update)
 
-    def set_aside(self, folders: list[Path]) -> None:
+    def set_aside_model(self, model: Path) -> None:
+        """Keep an unlearned model that is about to be redone, together with its audits."""
+        audits = [
+            self.path / x["audit"] for x in self._trials if Path(x["model"]).name == model.name
+        ]
+        self._set_aside([folder for folder in [model, *audits] if folder.exists()])
+
+    def _set_aside(self, folders: list[Path]) -> None:
         """Move results that no longer belong to the run into a new folder under `superseded`."""
         if not folders:
             return
@@ -118,7 +124,8 @@ class RunFolder:
             manifest.get("weights", {}).get("model", {}).get("dtype")
             for manifest in (read_manifest(self.path), self._header)
         )
-        if self._recipe.model.dtype == "auto" and made_in not in (None, ours):
+        is_auto = self._recipe.model.dtype == "auto" and "model.dtype" not in self._recipe.sweep
+        if is_auto and made_in not in (None, ours):
             raise InputError(
                 f"{self.path} was made in {made_in}, and this machine would choose {ours}. Set "
                 f"model.dtype={made_in} to keep its results, or model.dtype={ours} to redo them."
@@ -131,14 +138,19 @@ class RunFolder:
             saved = load_recipe(self.path / "recipe.yaml")
             if (old["request"], saved) == (self._header["request"], self._recipe):
                 old["fingerprint"] = self._header["fingerprint"]
-        if old.get("request") != self._header["request"]:
-            self.set_aside([f for name in OF_THE_REQUEST for f in self.path.glob(f"{name}/[!.]*")])
+        if _requests(old).isdisjoint(_requests(self._header)):
+            self._set_aside([f for name in OF_THE_REQUEST for f in self.path.glob(f"{name}/[!.]*")])
         if old.get("fingerprint") != self._header["fingerprint"]:
             for name in SUMMARIES:
                 (self.path / name).unlink(missing_ok=True)
             old["steps"] = {}
         write_json(self.path / MANIFEST, self._header | {"steps": old["steps"]})
         write_text(self.path / "recipe.yaml", dump_recipe(_with_request_hidden(self._recipe)))
+
+
+def _requests(manifest: dict[str, Any]) -> set[str | None]:
+    """A sweep over the model or the rows has several."""
+    return set(manifest.get("requests", [manifest.get("request")]))
 
 
 def _with_request_hidden(recipe: Recipe) -> Recipe:
