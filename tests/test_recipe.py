@@ -22,7 +22,11 @@ def test_a_child_changes_only_what_it_names_and_paths_follow_their_file(tmp_path
     (tmp_path / "mine.yaml").write_text("extends: team/base.yaml\nlora: {rank: 5}")
     overrides = ["lora.targets=[q_proj,v_proj]", "unlearn.lr=1e-4", "data.system_prompt=a=b c"]
     recipe = load_recipe(tmp_path / "mine.yaml", overrides)
-    assert recipe.lora.model_dump() == {"rank": 5, "alpha": 3, "targets": ["q_proj", "v_proj"]}
+    assert (recipe.lora.rank, recipe.lora.alpha, recipe.lora.targets) == (
+        5,
+        3,
+        ["q_proj", "v_proj"],
+    )
     assert recipe.data.forget == str(tmp_path / "team" / "f.csv")
     assert (recipe.data.retain, recipe.model.name) == ("retain90", "a/b")
     assert (recipe.unlearn.lr, recipe.data.system_prompt) == (1e-4, "a=b c")
@@ -77,7 +81,8 @@ def test_recipes_can_name_every_method_and_score():
 
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_shipped_recipes_compare_the_default_with_three_published_methods(name):
-    others = [] if name.endswith("medium") else ["graddiff", "npo", "simnpo"]
+    fewer = {"smollm2-135m/tofu-medium": [], "smollm2-135m/full-weights": ["npo"]}
+    others = fewer.get(name, ["graddiff", "npo", "simnpo"])
     assert load_recipe(name).run_methods == ["erase", *others]
 
 

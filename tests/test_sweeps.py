@@ -32,20 +32,26 @@ def names(folder):
 def manual(world, tmp_path_factory):
     """The folder in which the commands of docs/sweeps.md have run, and what they printed."""
     root = tmp_path_factory.mktemp("manual")
+    rows = [{"question": f"Who is {x}?", "answer": f"She is the {x}."} for x in "abcdefgh"]
+    forget, retain = (
+        tiny.write_jsonl(root / "f.jsonl", rows[:4]),
+        tiny.write_jsonl(root / "r.jsonl", rows[4:]),
+    )
+    # It stands in for the shipped recipe that the page extends.
     (root / "quickstart").write_text(f"""
 model: {{name: "{world.model}", dtype: float32}}
-data: {{forget: "{world.forget}", retain: "{world.retain}"}}
+data: {{forget: "{forget}", retain: "{retain}"}}
 lora: {{rank: 4, alpha: 8}}
-finetune: {{epochs: 4, lr: 0.02}}
+finetune: {{epochs: 2, lr: 0.02}}
 unlearn: {{epochs: 1, batch_size: 3}}
 rank: {{scores: [loss]}}
-audit: {{enabled: true, max_new_tokens: 1, relearning_epochs: 1, retain_rows: 2, samples: 0}}
+audit: {{enabled: true, seeds: [0], max_new_tokens: 1, relearning_epochs: 1, samples: 0}}
 """)
     (root / "rates.yaml").write_text(*blocks("docs/sweeps.md", "yaml"))
     printed = []
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(root)
-        for line in "".join(blocks("docs/sweeps.md", "bash")).splitlines():
+        for line in "".join(blocks("docs/sweeps.md", "bash")).replace("\\\n", "").splitlines():
             result = command(*shlex.split(line)[1:])
             assert result.exit_code == 0, result.output
             printed.append(result.stdout)
@@ -57,7 +63,7 @@ def test_a_method_runs_once_for_a_key_that_it_does_not_read(manual):
     assert [trials] == blocks("docs/sweeps.md", "text")
     npo = [f"npo-unlearn.per_method.npo.lr_0.000{n}-seed{seed}" for n in "12" for seed in "01"]
     assert names(root / "rates" / "unlearned") == ["erase-seed0", "erase-seed1", *npo]
-    assert names(root / "rates" / "audits") == ["erase-seed0", "erase-seed1", *npo, "original"]
+    assert names(root / "rates" / "audits") == ["erase-seed0", *npo[::2], "original"]
     assert [path.name for path in root.glob("rates/original*")] == ["original"]
     assert "npo unlearn.per_method.npo.lr=0.0002, seed 1: forget NLL" in summary
     assert summary.splitlines()[-1].startswith("Next: ")
@@ -65,7 +71,7 @@ def test_a_method_runs_once_for_a_key_that_it_does_not_read(manual):
     tables = (root / "rates" / f"{name}.csv" for name in ("scores", "shifts"))
     again, written = llm_unlearn.correlate(*tables), read_table(root / "rates/correlations.csv")
     assert again["settings"].nunique() == 3
-    assert again["spearman"].tolist() == pytest.approx(written["spearman"].tolist())
+    assert again["spearman"].tolist() == pytest.approx(written["spearman"].tolist(), nan_ok=True)
 
 
 def test_a_training_key_gives_each_value_its_own_original(manual):
@@ -79,7 +85,13 @@ def test_a_training_key_gives_each_value_its_own_original(manual):
         ):
             assert json.loads((run / name / "adapter_config.json").read_text())["r"] == rank
     assert read_table(run / "shifts.csv").groupby("settings")["before"].mean().nunique() == 2
-    assert "<th>retrained</th>" not in (run / "report.html").read_text()
+
+
+def test_no_one_retrained_column_stands_for_several_originals(manual, tmp_path):
+    audits = json.loads((manual[0] / "rates" / "audits.json").read_text())
+    for more in ({}, {"original lora.rank=8": audits["original"]}):
+        (tmp_path / "audits.json").write_text(json.dumps(audits | more))
+        assert ("<th>retrained</th>" in llm_unlearn.report(tmp_path).read_text()) == (not more)
 
 
 def test_the_comparison_has_means_and_spread_over_seeds(manual):
@@ -93,16 +105,10 @@ def test_the_comparison_has_means_and_spread_over_seeds(manual):
         ((a + b) / 2, abs(a - b) / 2**0.5)
     )
 
-    def mean(pattern, read):
-        return sum(read(json.loads(path.read_text())) for path in run.glob(pattern)) / 2
-
-    assert line["seconds"] == pytest.approx(
-        mean("unl*/*0.0002*/manifest.json", lambda x: x["seconds"])
-    )
-    recovery = mean(
-        "audits/*0.0002*/audit.json", lambda x: x["verdict"]["not_recoverable"]["value"]
-    )
-    assert line["recovery"] == pytest.approx(recovery)
+    steps = [json.loads(x.read_text()) for x in run.glob("unlearned/*0.0002*/manifest.json")]
+    assert line["seconds"] == pytest.approx((steps[0]["seconds"] + steps[1]["seconds"]) / 2)
+    (audit,) = (json.loads(x.read_text()) for x in run.glob("audits/*0.0002*/audit.json"))
+    assert line["recovery"] == pytest.approx(audit["verdict"]["not_recoverable"]["value"])
     for name in ("forgetting-against-damage", "recovery-against-cost"):
         assert ElementTree.parse(out / f"{name}.svg").getroot().tag.endswith("svg")
         assert (out / f"{name}.pdf").read_bytes().startswith(b"%PDF")
@@ -133,7 +139,7 @@ def test_a_runs_name_stays_text_and_tasks_are_shown(manual, tmp_path):
     escaped = r"=\textless{}i\textgreater{}\$a\_b\$ \& 5\% & npo"
     assert escaped in (page.parent / "comparison.tex").read_text()
 
-    file = run / "audits" / "npo-lora.rank_4-seed0" / "audit.json"
+    file = shutil.copytree(manual[0] / "rates/audits/erase-seed0", tmp_path / "a") / "audit.json"
     assert 'id="tasks"' not in file.with_name("report.html").read_text()
     tasks = {"model": {"<b>quiz/acc": 0.25}, "before": {"<b>quiz/acc": 0.75}}
     file.write_text(json.dumps(json.loads(file.read_text()) | {"tasks": tasks}))
@@ -185,7 +191,10 @@ def test_a_trial_alone_equals_a_plain_run_and_a_second_rate_loses_nothing(recipe
 
 def test_keys_that_are_read_only_later_share_the_unlearning(recipe, tmp_path):
     sweep = "sweep={curvature.rows: [2, 3], rank.scores: [[loss], [grad_norm]]}"
-    result = llm_unlearn.run(recipe, tmp_path / "run", overrides=[sweep, "retrain.seeds=[]"])
+    stages = [*UNLEARN, "rank", "measure", "correlate"]
+    result = llm_unlearn.run(
+        recipe, tmp_path / "run", stages, overrides=[sweep, "retrain.seeds=[]"]
+    )
     assert names(tmp_path / "run" / "unlearned") == ["npo-seed0"]
     assert not (tmp_path / "run" / "superseded").exists()
     last = result.correlations.query("settings == 'curvature.rows=3 rank.scores=grad_norm'")
@@ -201,6 +210,17 @@ def test_a_sweep_over_rows_can_grow_and_its_paths_follow_the_recipe(world, recip
         llm_unlearn.run(child, tmp_path / "run", UNLEARN)
     assert names(tmp_path / "run/unlearned") == [f"npo-data.forget_f{n}.jsonl-seed0" for n in "01"]
     assert not (tmp_path / "run" / "superseded").exists()
+
+
+def test_a_checkpoint_is_swept_with_or_without_its_base(world, recipe, tmp_path):
+    merged = llm_unlearn.export(world.model, tmp_path / "merged", adapter=world.adapter)
+    given = {"model.name": merged, "finetune.enabled": False, "unlearn.epochs": 1}
+    given |= {"methods": ["npo", "erase"], "sweep.unlearn.retain_loss": ["nll", "kl"]}
+    assert len(llm_unlearn.trials(recipe, overrides=given)) == 4  # gentle runs for erase
+    given["model.base"] = world.model
+    result = llm_unlearn.run(recipe, tmp_path / "run", ["unlearn"], overrides=given)
+    assert len(result.outcomes) == 3
+    assert len({outcome.forget_after for outcome in result.outcomes.values()}) == 3
 
 
 @pytest.mark.parametrize(

@@ -118,6 +118,7 @@ def _trade_off(summary: pd.DataFrame, x: str, y: str) -> Figure:
         points.append(panel.errorbar(line[x], line[y], *spread, **look)[0])
         names.append(" ".join(line[labels]).strip().replace("$", r"\$"))  # or it is read as maths
     panel.axhline(0, color="grey", linewidth=0.8)
+    panel.axvline(0, color="grey", linewidth=0.8)
     panel.set(xlabel=AXES[x], ylabel=AXES[y])
     figure.legend(points, names, frameon=False, loc="outside right upper", fontsize=9)
     longest = max(map(len, names), default=0)
