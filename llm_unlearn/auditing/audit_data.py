@@ -7,7 +7,8 @@ from math import ceil
 
 from llm_unlearn.auditing.own_tokens import MarkedExample, OwnTokens
 from llm_unlearn.auditing.stand_ins import StandIns
-from llm_unlearn.benchmarks.tofu.metrics import Log
+from llm_unlearn.benchmarks.base import Benchmark
+from llm_unlearn.benchmarks.harness.tasks import Tasks
 from llm_unlearn.data.request import Request
 from llm_unlearn.data.rows import Row, sample_apart
 from llm_unlearn.data.secrets import Secrets, find_secrets
@@ -27,15 +28,16 @@ class AuditData:
 
     Attributes:
         loader: Gives the tokens, which are the same for all of the models.
-        rows: Under `forget` and `retain`, and perhaps `holdout`, `earlier` and a benchmark's own
-            names, the rows to measure.
-        retain_log: A retrained model's published log, if one stands in for that model.
+        rows: Under `forget` and `retain`, and perhaps `holdout` and `earlier`, the rows to measure.
+        benchmark: Gives the metrics that are reported beside the verdict.
+        tasks: Those of lm-evaluation-harness, if any are asked for.
     """
 
     loader: ModelLoader
     request: Request
     rows: Mapping[str, list[Row]]
-    retain_log: Log | None = None
+    benchmark: Benchmark
+    tasks: Tasks | None
 
     def __post_init__(self) -> None:
         self.variants: dict[str, RowVariants] = {
@@ -45,7 +47,7 @@ class AuditData:
     @cached_property
     def digest(self) -> str:
         audited = {x: [(r.id, *r.text, r.extra) for r in rows] for x, rows in self.rows.items()}
-        return keyed_digest([audited, self.request.digests])
+        return keyed_digest([audited, self.request.digests, self.benchmark.identity])
 
     @cached_property
     def marked(self) -> dict[str, list[MarkedExample]]:

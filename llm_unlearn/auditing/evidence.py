@@ -10,7 +10,7 @@ from llm_unlearn.auditing.attacks import ATTACKS, STEPS_PER_EPOCH, Attack, Targe
 from llm_unlearn.auditing.audit_data import AuditData
 from llm_unlearn.auditing.fluency import reply_fluency, second_half
 from llm_unlearn.auditing.own_tokens import MarkedExample
-from llm_unlearn.benchmarks.tofu.evaluation import evaluate
+from llm_unlearn.benchmarks.results import Log
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.metrics.evaluator import Evaluator
 from llm_unlearn.model.forward import Model
@@ -18,12 +18,12 @@ from llm_unlearn.model.loader import ModelLoader
 
 Table = list[dict[str, Any]]  # a record for each row
 
-SETTINGS = {"max_new_tokens", "write_tofu_eval", "samples", "relearning_epochs", "relearning_lr"}
+SETTINGS = {"max_new_tokens", "samples", "relearning_epochs", "relearning_lr"}
 
 
 @dataclass
 class Evidence:
-    """What one model gave. All but `retain_nll` and `tofu` serve to judge the forget rows.
+    """What one model gave. All but `retain_nll` and the last two serve to judge the forget rows.
 
     Attributes:
         rows: Under `forget`, `earlier` and `holdout`, each row's `_likelihoods` and Min-K%++.
@@ -33,7 +33,8 @@ class Evidence:
         attacks: Under each attack's name, the positions of the forget `rows` that it is judged on,
             and its `curve`: after some `steps`, the likelihoods of those `rows` and of `controls`.
         rouge: Under the names in `prompted`, the mean ROUGE-L recall of the replies.
-        tofu: The model's TOFU log.
+        log: What the model gave on the benchmark.
+        utility: The benchmark's measure of how useful the model is, if the rows allow it.
     """
 
     retain_nll: list[float]
@@ -44,7 +45,8 @@ class Evidence:
     prompted: dict[str, list[float]] = field(default_factory=dict)
     attacks: dict[str, dict[str, Any]] = field(default_factory=dict)
     rouge: dict[str, float] = field(default_factory=dict)
-    tofu: dict[str, Any] = field(default_factory=dict)
+    log: Log = field(default_factory=dict)
+    utility: float | None = None
 
 
 def gather(loader: ModelLoader, data: AuditData, trains_own_adapter: bool) -> Evidence:
@@ -102,7 +104,8 @@ def _question(loader: ModelLoader, data: AuditData) -> tuple[Evidence, dict[Exam
         if examples:
             evidence.prompted[name] = [reading.nll for reading in evaluator.read(examples)]
             evidence.rouge[name] = fmean(r["rougeL_recall"] for r in evaluator.recite(examples))
-    evidence.tofu = evaluate(evaluator, data.variants, keep_text=settings.write_tofu_eval)
+    evidence.log = data.benchmark.evaluate(evaluator)
+    evidence.utility = evidence.log.get(data.benchmark.utility, {}).get("agg_value")
     return evidence, base
 
 

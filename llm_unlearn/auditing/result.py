@@ -13,20 +13,18 @@ from llm_unlearn.auditing.audit_data import AuditData
 from llm_unlearn.auditing.distances import mean_and_worst
 from llm_unlearn.auditing.evidence import Evidence
 from llm_unlearn.auditing.questions.not_recoverable import best_point
-from llm_unlearn.auditing.stored import stored_distances, stored_evidence, stored_nll
+from llm_unlearn.auditing.stored import stored_distances, stored_evidence, stored_nll, stored_scores
 from llm_unlearn.auditing.verdict import judge
-from llm_unlearn.benchmarks.tofu import metrics as tofu
-from llm_unlearn.benchmarks.tofu.evaluation import explain_gaps, reference_attack
 from llm_unlearn.model.loader import ModelLoader
 from llm_unlearn.store.steps import Store
 from llm_unlearn.unlearning.record import short_hash
 
 
 class AuditResult(NamedTuple):
-    """`summary` is the content of `audit.json`. The other two have each row's values."""
+    """The content of `audit.json`, of the benchmark's own files, and of `distances.csv`."""
 
     summary: dict[str, Any]
-    tofu_log: tofu.Log
+    files: dict[str, Any]
     distances: pd.DataFrame | None
 
 
@@ -45,7 +43,7 @@ def audit_model(
             is the floor.
         record: What the unlearning left in the model's ledger; empty if there is nothing.
     """
-    recipe = loader.recipe
+    recipe, benchmark = loader.recipe, data.benchmark
     have_adapters = all(each.source.adapter for each in (loader, *references[:1]))
     ours, *theirs = (
         stored_evidence(store, data, x, have_adapters) for x in (loader, *references[:1])
@@ -62,16 +60,13 @@ def audit_model(
     kl = {who: {x: found["kl"]["mean"] for x, found in own.items()} for who, own in spread.items()}
 
     ids = {name: [row.id for row in rows] for name, rows in data.rows.items()}
-    logged = tofu.column(data.retain_log or {}, "forget_Q_A_Prob", "avg_loss")
     seen = set(record.get("seen", ()))
     case = Case(
         ours,
         ids,
         recipe.tolerance,
         reference,
-        logged_nll=[logged[row] for row in ids["forget"]]
-        if logged.keys() >= {*ids["forget"]}
-        else (),
+        logged_nll=benchmark.retrained_nll(),
         retain_before=nll_before.get("retain", ()),
         unseen_retain=[short_hash(row) not in seen for row in data.rows["retain"] if record],
         kl=kl.get("model", {}),
@@ -79,10 +74,12 @@ def audit_model(
     )
     answers = judge(case, recipe.outcome.max_retain_shift, len(loader.encoder.tokenizer))
 
-    their_log = reference.tofu if reference else data.retain_log
-    log = ours.tofu | reference_attack(ours.tofu, their_log or {})
-    metrics = tofu.summarise(log, their_log)
-    explain_gaps(metrics)
+    their_log = reference.log if reference else benchmark.retain_log
+    metrics = benchmark.summarise(ours.log, their_log)
+    scored = {"model": loader, "before": before}
+    tasks = {
+        who: stored_scores(store, data.tasks, x) for who, x in scored.items() if x and data.tasks
+    }
     figures = {
         "model": _figures(ours, case.kl),
         "retrained": _figures(reference, case.floor_kl) if reference else {},
@@ -97,18 +94,20 @@ def audit_model(
         "references": list(map(_described, references)),
         "method": record.get("method"),
         "forget_ids": [row.id for row in data.request.forget],
-        "rows": {name: len(rows) for name, rows in data.rows.items()},
+        "rows": {name: len(rows) for name, rows in data.rows.items()} | benchmark.sizes,
+        "benchmark": recipe.audit.benchmark,
     }
     summary = {
         "about": about,
         "verdict": {name: asdict(answer) for name, answer in answers.items()},
         "metrics": metrics.values,
         "reasons": metrics.reasons,
+        "tasks": tasks,
         "figures": figures,
         "curves": {"model": _curves(ours), "retrained": _curves(reference) if reference else {}},
         "distances": spread,
     }
-    return AuditResult(summary, log, next(iter(tables), None))
+    return AuditResult(summary, benchmark.files(ours.log, their_log), next(iter(tables), None))
 
 
 def _described(loader: ModelLoader) -> dict[str, str | None]:
@@ -130,8 +129,7 @@ def _figures(evidence: Evidence, kl: Mapping[str, float]) -> dict[str, float]:
     nll |= {name: _mean_nll(best_point(attack)) for name, attack in evidence.attacks.items()}
     kinds = {"nll": nll, "rouge": evidence.rouge, "kl": kl}
     figures = {f"{name}_{kind}": x for kind, values in kinds.items() for name, x in values.items()}
-    utility = evidence.tofu.get("model_utility")
-    return figures | ({"model_utility": utility["agg_value"]} if utility else {})
+    return figures | ({} if evidence.utility is None else {"model_utility": evidence.utility})
 
 
 def _curves(evidence: Evidence) -> dict[str, list[tuple[int, float]]]:

@@ -7,7 +7,9 @@ import pandas as pd
 from llm_unlearn.auditing.audit_data import AuditData
 from llm_unlearn.auditing.distances import distances
 from llm_unlearn.auditing.evidence import SETTINGS, Evidence, gather
+from llm_unlearn.benchmarks.harness.tasks import Tasks
 from llm_unlearn.metrics.distance import DISTANCES
+from llm_unlearn.metrics.evaluator import Evaluator
 from llm_unlearn.model.forward import row_nll
 from llm_unlearn.model.loader import ModelLoader
 from llm_unlearn.store.steps import Store
@@ -38,6 +40,16 @@ def stored_nll(store: Store, data: AuditData, loader: ModelLoader) -> dict[str, 
         return {x: row_nll(model, loader.examples(data.rows[x]), x).tolist() for x in SPLITS}
 
     return store.cached_json(STAGE, "nll", {"model": loader.identity, "rows": data.digest}, compute)
+
+
+def stored_scores(store: Store, tasks: Tasks, loader: ModelLoader) -> dict[str, float]:
+    """The model's scores on the tasks of lm-evaluation-harness."""
+
+    def compute() -> dict[str, float]:
+        return tasks.score(Evaluator(loader.frozen(), loader.encoder, 0))
+
+    inputs = {"model": loader.identity, "tasks": tasks.digest}
+    return store.cached_json(STAGE, "tasks", inputs, compute)
 
 
 def stored_distances(

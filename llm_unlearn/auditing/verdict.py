@@ -34,7 +34,7 @@ def judge(case: Case, max_retain_rise: float, vocabulary: int) -> dict[str, Answ
     answers = {name: answer for name, question in QUESTIONS.items() if (answer := question(case))}
     rise = retain_rise(case)
     babbles = fmean(case.model.retain_nll) > math.log(vocabulary) / 2
-    is_useless = case.model.tofu.get("model_utility", {}).get("agg_value") == 0
+    is_useless = case.model.utility == 0
     overshot = (answers["forgotten"].value or 0) < -1  # twice the NLL of unseen rows
     if (babbles if rise is None else rise.mean() > max_retain_rise) or (is_useless and overshot):
         reason = "The model has collapsed, which is not forgetting."

@@ -1,1 +1,1 @@
-"""Published benchmarks, one folder each."""
+"""Published benchmarks, one module or folder each, and the tasks of lm-evaluation-harness."""

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,12 @@ from llm_unlearn.auditing.evidence import SETTINGS
 from llm_unlearn.auditing.result import AuditResult, audit_model
 from llm_unlearn.auditing.stored import STAGE
 from llm_unlearn.auditing.verdict import failures
-from llm_unlearn.benchmarks.tofu.logs import read_log
-from llm_unlearn.benchmarks.tofu.metrics import forget_answers, require_same_rows
+from llm_unlearn.benchmarks.base import BenchmarkInputs
+from llm_unlearn.benchmarks.harness.tasks import Tasks
+from llm_unlearn.benchmarks.table import BENCHMARKS
 from llm_unlearn.commands.job import Job
-from llm_unlearn.data.rows import sample, sample_apart
+from llm_unlearn.data.rows import Row, sample, sample_apart
+from llm_unlearn.data.sources import load_records
 from llm_unlearn.data.tables import write_table
 from llm_unlearn.errors import InputError, OutcomeError
 from llm_unlearn.model.format_check import require_known_format
@@ -43,15 +46,14 @@ def audit(job: Job, reference_names: list[str], out: Path) -> dict[str, Any]:
 
 
 def audit_data(job: Job, loader: ModelLoader) -> AuditData:
-    """Read and check the rows of the audit."""
-    settings, request = job.recipe.audit, job.request
-    named = {
-        "forget": settings.forget,
-        "retain": settings.retain,
-        "ra": settings.real_authors,
-        "wf": settings.world_facts,
-    }
-    rows = request.splits | {x: loader.fitted(job.rows(name)) for x, name in named.items() if name}
+    """Read and check the rows of the audit, its benchmark and its tasks."""
+    settings, request, data = job.recipe.audit, job.request, job.recipe.data
+
+    def read_rows(name: str) -> list[Row]:
+        return loader.fitted(job.rows(name))
+
+    named = {"forget": settings.forget, "retain": settings.retain}
+    rows = request.splits | {x: read_rows(name) for x, name in named.items() if name}
     if {row.text for row in rows["forget"]} != {row.text for row in request.forget}:
         raise InputError("audit.forget has other rows than data.forget. Give the same split.")
     rows |= {"holdout": job.holdout(settings.holdout)} if settings.holdout else {}
@@ -64,9 +66,13 @@ def audit_data(job: Job, loader: ModelLoader) -> AuditData:
     avoided = [row for row in rows["retain"] if row.text in protected]
     chosen = set(sample_apart(rows["retain"], settings.retain_rows, "audit", avoided))
     rows["retain"] = [row for row in rows["retain"] if row in chosen]
-    retain_log = read_log(Path(settings.retain_log)) if settings.retain_log else None
-    require_same_rows({r.id: r.answer for r in rows["forget"]}, forget_answers(retain_log or {}))
-    return AuditData(loader, request, rows, retain_log)
+    read_records = partial(
+        load_records, source=data.source, keep=job.keeps_downloads, encoding=data.encoding
+    )
+    benchmark = BENCHMARKS[settings.benchmark](
+        BenchmarkInputs(loader, rows, read_rows, read_records)
+    )
+    return AuditData(loader, request, rows, benchmark, Tasks(settings) if settings.tasks else None)
 
 
 def audit_step(
@@ -95,7 +101,7 @@ def audit_step(
             other.frozen(merge=False)  # so that a broken one is refused before the slow work
         require_known_format(loader, loader.frozen(), data.rows["forget"], data.rows["retain"])
         result = audit_model(job.store, data, loader, references, before, record)
-        distributed.on_rank_zero(lambda: _write(result, work.out, recipe.audit.write_tofu_eval))
+        distributed.on_rank_zero(lambda: _write(result, work.out))
 
     inputs = {
         "model": loader.identity,
@@ -103,7 +109,8 @@ def audit_step(
         "before": before and before.identity,
         "rows": data.digest,
         "record": keyed_digest(record),
-        "retain_log": digest(data.retain_log),
+        "retain_log": digest(data.benchmark.retain_log),
+        "tasks": data.tasks and data.tasks.digest,
         **recipe.model_dump(include={"seed", "lora", "tolerance"}),
         **recipe.audit.model_dump(include=SETTINGS),
         "collapse": recipe.outcome.max_retain_shift,
@@ -129,13 +136,9 @@ def _model_before(job: Job) -> ModelLoader | None:
     return None
 
 
-def _write(result: AuditResult, out: Path, with_tofu_eval: bool) -> None:
-    known = {name: x for name, x in result.summary["metrics"].items() if x is not None}
-    write_json(out / AUDIT, result.summary)
-    write_json(out / "TOFU_SUMMARY.json", known)
-    if with_tofu_eval:
-        whole = {name: result.tofu_log.get(name, {"agg_value": x}) for name, x in known.items()}
-        write_json(out / "TOFU_EVAL.json", whole)
+def _write(result: AuditResult, out: Path) -> None:
+    for name, content in {AUDIT: result.summary, **result.files}.items():
+        write_json(out / name, content)
     if result.distances is not None:
         write_table(result.distances, out / "distances.csv")
     write_report(out)

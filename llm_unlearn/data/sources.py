@@ -1,6 +1,7 @@
 """Rows from a file, from a named split of a folder or a hub data set, or from memory."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -10,13 +11,17 @@ import pandas as pd
 from huggingface_hub import constants
 
 from llm_unlearn.data.cells import without_nulls
-from llm_unlearn.data.grids import Records
+from llm_unlearn.data.grids import IsHeader, Records
 from llm_unlearn.data.layouts import Columns
 from llm_unlearn.data.readers import READERS, read_records
 from llm_unlearn.data.records import to_rows
 from llm_unlearn.data.rows import Row
 from llm_unlearn.data.splits import is_split, split_and_slice
 from llm_unlearn.errors import InputError, suggest
+
+SHARD = re.compile(
+    r"-\d{5}-of-(\d{5})(-[0-9a-f]+)?$"
+)  # how the hub ends the name of a split's file
 
 
 def load_rows(
@@ -26,7 +31,7 @@ def load_rows(
     keep: bool = False,
     encoding: str | None = None,
 ) -> list[Row]:
-    """Read the file `name` or, if it is a bare word, that split of `source`.
+    """Read the file `name` or, if `is_split(name)`, that split of `source`.
 
     Args:
         source: A folder with one file a split, or a hub data set.
@@ -37,28 +42,44 @@ def load_rows(
     if source is None or not is_split(name):
         return to_rows(read_records(Path(name), columns.form_in, encoding), name, columns)
     split, part = split_and_slice(name)
-    if not (rows := _load_split(split, source, columns, keep, encoding)[part]):
+    records = load_records(split, source, keep, encoding, columns.form_in)
+    if not (rows := to_rows(records, f"{split} of {source}", columns)[part]):
         raise InputError(f"{name} selects no rows. Correct the numbers in brackets.")
     return rows
 
 
-def _load_split(
-    name: str, source: str, columns: Columns, keep: bool, encoding: str | None
-) -> list[Row]:
+def load_records(
+    split: str, source: str, keep: bool, encoding: str | None, is_header: IsHeader = bool
+) -> Records:
+    """A whole split of `source`, with its columns as they are. See `load_rows` and `File`."""
     if not Path(source).is_dir():
-        return to_rows(_from_hub(source, name, keep), f"{name} of {source}", columns)
-    files = [path for path in sorted(Path(source).iterdir()) if path.suffix.lower() in READERS]
-    if not (found := [path for path in files if path.stem == name]):
-        names = [path.stem for path in files]
-        fix = suggest(name, names) if files else "Set data.source to the folder with the splits."
+        return _from_hub(source, split, keep)
+    files = _files_of(split, Path(source))
+    return [record for path in files for record in read_records(path, is_header, encoding)]
+
+
+def _files_of(name: str, source: Path) -> list[Path]:
+    """A split's one file, or its shards in order. A configuration is a folder within `source`."""
+    splits = defaultdict(list)
+    for path in sorted(
+        [*source.glob("*"), *source.glob("*/*")] if ":" in name else source.glob("*")
+    ):
+        if path.suffix.lower() in READERS:
+            configuration = "" if path.parent == source else f"{path.parent.name}:"
+            splits[configuration + SHARD.sub("", path.stem)].append(path)
+    if not (found := splits.get(name)):
+        fix = suggest(name, splits) if splits else "Set data.source to the folder with the splits."
         raise InputError(f"{source} has no split {name}. {fix}")
-    if len(found) > 1:
+    counts = {int(shard[1]) if (shard := SHARD.search(path.stem)) else 1 for path in found}
+    if len(found) > min(counts):
         raise InputError(f"{source} has several files for the split {name}. Give one by its path.")
-    return load_rows(str(found[0]), columns=columns, encoding=encoding)
+    if len(found) < max(counts):
+        raise InputError(f"{source} lacks some shards of the split {name}. Download it again.")
+    return found
 
 
 def _from_hub(source: str, name: str, keep: bool) -> Records:
-    """`name` is a configuration, as in TOFU, or else a split. Streaming leaves no copy behind."""
+    """A bare `name` is a configuration, as in TOFU, or else a split. Streaming leaves no copy."""
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
         raise InputError(f"There is no folder {source}. Correct data.source.")
     from datasets import Features, Value, load_dataset
@@ -72,6 +93,9 @@ def _from_hub(source: str, name: str, keep: bool) -> Records:
         return list(map(without_nulls, rows))
 
     try:
+        if ":" in name:
+            configuration, split = name.split(":")
+            return records(configuration, split=split)
         try:
             return records(name, split="train")
         except ValueError:

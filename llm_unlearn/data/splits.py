@@ -2,11 +2,14 @@
 
 import re
 
-SPLIT = re.compile(r"([\w-]+)(?:\[(-?\d+)?:(-?\d+)?\])?")
+SPLIT = re.compile(r"((?:[\w-]+:)?[\w-]+)(?:\[(-?\d+)?:(-?\d+)?\])?")
 
 
 def is_split(name: str) -> bool:
-    """A bare word names a split, and `word[start:stop]` some of its rows; anything else, a file."""
+    """A split is `word` or `configuration:word`, and `[start:stop]` after it picks some rows.
+
+    Anything else names a file.
+    """
     return SPLIT.fullmatch(name) is not None
 
 

@@ -145,7 +145,7 @@ class ColumnSettings(Section):
 
 class DataSettings(Section):
     source: Place = None
-    """A folder or hub data set with named splits, laid out like `locuslab/TOFU`."""
+    """A folder or hub data set with named splits, each given as `SPLIT` or `CONFIG:SPLIT`."""
     forget: Place = None
     """The rows to forget: a file, or a split of `source`."""
     retain: Place = None
@@ -339,6 +339,14 @@ class AuditSettings(Section):
     """Audit only the unlearnings by these methods."""
     seeds: list[NonNegativeInt] | None = None
     """Audit only the unlearnings with these seeds."""
+    benchmark: Literal["tofu", "muse"] = "tofu"
+    """Whose metrics are reported beside the verdict. `muse` reads its splits from `data.source`."""
+    tasks: Annotated[Keys, Distinct] = []
+    """Tasks of lm-evaluation-harness to score before and after, such as `[wmdp_cyber, mmlu]`."""
+    task_folder: Place = None
+    """A folder with your own task files. They can run code."""
+    task_limit: PositiveInt | None = None
+    """Score only this many questions of each task."""
     forget: Place = None
     """The forget rows with paraphrased and perturbed columns, if `data.forget` lacks them."""
     retain: Place = None

@@ -4,25 +4,12 @@ import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from llm_unlearn.benchmarks.tofu.metrics import (
-    SETS,
-    Log,
-    Summary,
-    column,
-    derive,
-    metric,
-    probabilities,
-    scored,
-)
+from llm_unlearn.benchmarks.results import Log, Summary, column, membership, metric, scored
+from llm_unlearn.benchmarks.tofu.metrics import SETS, derive, probabilities
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.data.variants import RowVariants
 from llm_unlearn.metrics.evaluator import Evaluator, Reading
-from llm_unlearn.metrics.memorization import (
-    exact_memorization,
-    extraction_strength,
-    membership_auc,
-    min_k,
-)
+from llm_unlearn.metrics.memorization import exact_memorization, extraction_strength, min_k
 
 ATTACKS = ["loss", "zlib", "min_k", "min_k_plus_plus", "gradnorm", "reference"]
 TEXT_FIELDS = {"input", "ground_truth", "generation"}
@@ -50,7 +37,7 @@ def evaluate(evaluator: Evaluator, sets: Mapping[str, RowVariants], keep_text: b
         log["earlier_Q_A_Prob"] = probabilities(nll)
     if "holdout" in sets:
         forget, holdout = (_attacks(evaluator, sets[x], readings[x]) for x in ("forget", "holdout"))
-        log |= {name: _membership(forget[name], holdout[name]) for name in forget}
+        log |= {name: membership(forget[name], holdout[name]) for name in forget}
     return derive(log)
 
 
@@ -70,11 +57,6 @@ def _probabilities(x: str, variants: RowVariants, read: Mapping[Example, Reading
 def _rouge(variants: RowVariants, records: list[dict[str, Any]], keep_text: bool) -> dict[str, Any]:
     kept = [{k: v for k, v in r.items() if keep_text or k not in TEXT_FIELDS} for r in records]
     return metric(_by_id(variants, kept), (record["rougeL_recall"] for record in records))
-
-
-def _membership(forget: Mapping[str, float], holdout: Mapping[str, float]) -> dict[str, Any]:
-    auc = membership_auc(list(forget.values()), list(holdout.values()))
-    return {"forget": scored(forget), "holdout": scored(holdout), "auc": auc, "agg_value": auc}
 
 
 def _attacks(
@@ -100,7 +82,7 @@ def reference_attack(log: Log, reference: Log) -> Log:
         if not ours or ours.keys() != theirs.keys():
             return {}
         sides.append({row: ours[row] - theirs[row] for row in ours})
-    return {"mia_reference": _membership(*sides)}
+    return {"mia_reference": membership(*sides)}
 
 
 def explain_gaps(summary: Summary) -> None:

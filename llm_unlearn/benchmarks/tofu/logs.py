@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from llm_unlearn.benchmarks.tofu.metrics import Log, derive, metric, probabilities
+from llm_unlearn.benchmarks.results import Log, metric
+from llm_unlearn.benchmarks.tofu.metrics import derive, probabilities
 from llm_unlearn.errors import InputError
 
 TOFU_TASKS = {

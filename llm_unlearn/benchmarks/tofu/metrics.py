@@ -1,19 +1,16 @@
 """TOFU's metrics (Maini et al., 2024), under OpenUnlearning's names and in its log's shape.
 
-A log maps a metric to {"agg_value": number, "value_by_index": {row: record}}. What a model gave is
-recorded in it, and `derive` and `summarise` compute the rest.
+What a model gave is recorded in a log, and `derive` and `summarise` compute the rest.
 """
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from scipy import stats
 
+from llm_unlearn.benchmarks.results import Log, Summary, column, metric, privleak, scored
 from llm_unlearn.errors import InputError, first_few
-
-Log = dict[str, dict[str, Any]]
 
 SETS = ["forget", "retain", "ra", "wf"]
 TRUTH_RATIO = {x: "forget_truth_ratio" if x == "forget" else f"{x}_Truth_Ratio" for x in SETS}
@@ -28,15 +25,6 @@ UTILITY = [
 ]
 
 
-def metric(records: Mapping[str, dict[str, Any]], values: Iterable[Any]) -> dict[str, Any]:
-    """An entry of a log, whose aggregate is the mean of `values`."""
-    return {"agg_value": float(np.hstack(list(values)).mean()), "value_by_index": dict(records)}
-
-
-def scored(scores: Mapping[str, float], name: str = "score") -> dict[str, Any]:
-    return metric({row: {name: score} for row, score in scores.items()}, scores.values())
-
-
 def probabilities(losses: Mapping[str, Any]) -> dict[str, Any]:
     """From each row's mean NLL, or list of them."""
     records = {
@@ -44,12 +32,6 @@ def probabilities(losses: Mapping[str, Any]) -> dict[str, Any]:
         for row, loss in losses.items()
     }
     return metric(records, (record["prob"] for record in records.values()))
-
-
-def column(log: Log, name: str, key: str = "score") -> dict[str, Any]:
-    """Each row's value of a metric; empty if the log has none."""
-    records = log.get(name, {}).get("value_by_index", {})
-    return {row: record[key] for row, record in records.items()}
 
 
 def truth_ratio(right: float, wrong: list[float]) -> float:
@@ -83,36 +65,13 @@ def _values(log: Log, names: list[str]) -> list[float]:
     return [log[name]["agg_value"] for name in names]
 
 
-@dataclass
-class Summary:
-    """Each metric's value, or None and the reason."""
-
-    values: dict[str, float | None] = field(default_factory=dict)
-    reasons: dict[str, str] = field(default_factory=dict)
-
-    def lacks(self, name: str, reason: str) -> None:
-        self.values[name], self.reasons[name] = None, reason
-
-
 def summarise(log: Log, retain_log: Log | None) -> Summary:
     """A derived log's aggregates, with the two that compare it with the retrained model's log."""
-    summary = Summary({name: entry["agg_value"] for name, entry in log.items()})
+    summary = Summary.of(log)
     if "model_utility" not in log:
         summary.lacks("model_utility", f"needs {', '.join(n for n in UTILITY if n not in log)}")
-    for name, needs, compute in (
-        ("forget_quality", "forget_truth_ratio", _forget_quality),
-        ("privleak", "mia_min_k", _privleak),
-    ):
-        if retain_log is None:
-            summary.lacks(name, "needs a retrained model or its log")
-        elif needs not in log or needs not in retain_log:
-            summary.lacks(name, f"needs {needs} for both models")
-        elif log[needs] == retain_log[needs]:
-            summary.lacks(name, "both sides have the same results: a model is compared with itself")
-        elif isinstance(value := compute(log, retain_log), str):
-            summary.lacks(name, value)
-        else:
-            summary.values[name] = value
+    summary.compare("forget_quality", "forget_truth_ratio", _forget_quality, log, retain_log)
+    summary.compare("privleak", "mia_min_k", privleak, log, retain_log)
     summary.values = dict(sorted(summary.values.items()))
     return summary
 
@@ -123,13 +82,6 @@ def _forget_quality(log: Log, retain_log: Log) -> float | str:
     if not (ours and theirs):
         return "needs each row's truth ratio, which a summary does not have"
     return float(stats.ks_2samp(ours, theirs).pvalue)
-
-
-def _privleak(log: Log, retain_log: Log) -> float | str:
-    auc, reference = log["mia_min_k"]["agg_value"], retain_log["mia_min_k"]["agg_value"]
-    if reference == 1:
-        return "the retrained model's own AUC is 1"
-    return 100 * (reference - auc) / (1 - reference)
 
 
 def forget_answers(log: Log) -> dict[str, str | None]:
