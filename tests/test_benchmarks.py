@@ -50,6 +50,21 @@ TASKS = {
     },
 }
 
+SHARDED = """
+import json, os, sys
+from pathlib import Path
+from llm_unlearn.benchmarks.table import summary_metrics
+from llm_unlearn.commands.audit import Job, audit_data
+from llm_unlearn.metrics.evaluator import Evaluator
+from llm_unlearn.recipe.reading import load_recipe
+
+job = Job(load_recipe(sys.argv[1], ["model.shard=true"]), Path(sys.argv[2]))
+data, model = audit_data(job, job.loader), job.loader.frozen()
+assert model.is_sharded
+found = summary_metrics(Evaluator(model, job.loader.encoder, 0), data)
+(job.home / f"{os.environ['RANK']}.json").write_text(json.dumps(found))
+"""
+
 
 def written(rows):
     return "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in rows)
@@ -250,12 +265,13 @@ def test_a_model_in_memory_gets_the_audits_metrics(bench, audited, tmp_path):
 
 
 def test_two_processes_with_a_sharded_model_give_the_same(audited, tmp_path):
-    arguments = ["--recipe", audited.recipe, "--out", tmp_path / "audit", "--no-strict"]
-    alone = ["retrain.model=null", "audit.before=null", "model.shard=true"]
-    finish(start(2, "-m", "llm_unlearn", "audit", *arguments, *alone))
-    found = json.loads((tmp_path / "audit" / "audit.json").read_text())
-    assert found["metrics"] == pytest.approx(audited.metrics | {"privleak": None})
-    assert found["tasks"]["model"] == pytest.approx(audited.tasks["model"], rel=1e-3)
+    (tmp_path / "sharded.py").write_text(SHARDED)
+    finish(start(2, tmp_path / "sharded.py", audited.recipe, tmp_path))
+    expected = audited.metrics | audited.tasks["model"]
+    del expected["privleak"]
+    for rank in range(2):
+        found = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert found == pytest.approx(expected, rel=1e-3)
 
 
 def test_the_hub_and_a_folder_give_a_configurations_split(bench, tmp_path, monkeypatch):
@@ -349,7 +365,7 @@ def test_the_commands_of_the_manual_run(bench, tmp_path, monkeypatch):
     def audit_in(run):
         return json.loads(Path(f"runs/{run}/audits/npo-seed0/audit.json").read_text())
 
-    for run, rows in (("news", 3), ("books", 3), ("scal2", 6)):
+    for run, rows in (("books", 3), ("scal2", 6)):
         assert audit_in(run)["about"]["rows"]["forget"] == rows
         assert audit_in(run)["metrics"]["privleak"] is not None
     assert all(

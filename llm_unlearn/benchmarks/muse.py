@@ -36,13 +36,7 @@ class Muse(Benchmark):
     utility = "retain_knowmem_ROUGE"
 
     def __init__(self, inputs: BenchmarkInputs) -> None:
-        recipe, self._tokenizer = inputs.loader.recipe, inputs.loader.encoder.tokenizer
-        settings = recipe.audit
-        if not recipe.data.source:
-            raise InputError(
-                "audit.benchmark=muse reads its questions from data.source. "
-                "Set that to muse-bench/MUSE-News, muse-bench/MUSE-Books, or a copy in a folder."
-            )
+        settings, self._tokenizer = inputs.loader.recipe.audit, inputs.loader.encoder.tokenizer
         for key in ("real_authors", "world_facts", "write_tofu_eval"):
             if getattr(settings, key):
                 raise InputError(f"audit.{key} is for TOFU, and the benchmark is MUSE. Unset it.")

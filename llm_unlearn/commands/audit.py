@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from llm_unlearn.benchmarks.base import BenchmarkInputs
 from llm_unlearn.benchmarks.harness.tasks import Tasks
 from llm_unlearn.benchmarks.table import BENCHMARKS
 from llm_unlearn.commands.job import Job
+from llm_unlearn.data.grids import Records
 from llm_unlearn.data.rows import Row, sample, sample_apart
 from llm_unlearn.data.sources import load_records
 from llm_unlearn.data.tables import write_table
@@ -52,6 +52,14 @@ def audit_data(job: Job, loader: ModelLoader) -> AuditData:
     def read_rows(name: str) -> list[Row]:
         return loader.fitted(job.rows(name))
 
+    def read_records(split: str) -> Records:
+        if not data.source:
+            raise InputError(
+                f"audit.benchmark={settings.benchmark} needs the split {split}. "
+                "Set data.source to the benchmark's data set on the hub, or to a copy in a folder."
+            )
+        return load_records(split, data.source, job.keeps_downloads, data.encoding)
+
     named = {"forget": settings.forget, "retain": settings.retain}
     rows = request.splits | {x: read_rows(name) for x, name in named.items() if name}
     if {row.text for row in rows["forget"]} != {row.text for row in request.forget}:
@@ -66,9 +74,6 @@ def audit_data(job: Job, loader: ModelLoader) -> AuditData:
     avoided = [row for row in rows["retain"] if row.text in protected]
     chosen = set(sample_apart(rows["retain"], settings.retain_rows, "audit", avoided))
     rows["retain"] = [row for row in rows["retain"] if row in chosen]
-    read_records = partial(
-        load_records, source=data.source, keep=job.keeps_downloads, encoding=data.encoding
-    )
     benchmark = BENCHMARKS[settings.benchmark](
         BenchmarkInputs(loader, rows, read_rows, read_records)
     )

@@ -59,21 +59,19 @@ def load_records(
 
 
 def _files_of(name: str, source: Path) -> list[Path]:
-    """A split's one file, or its shards in order. A configuration is a folder within `source`."""
+    """A split's one file. A configuration is a folder in `source`, where a split may be shards."""
     splits = defaultdict(list)
-    for path in sorted(
-        [*source.glob("*"), *source.glob("*/*")] if ":" in name else source.glob("*")
-    ):
+    for path in sorted([*source.glob("*"), *source.glob("*/*")]):
         if path.suffix.lower() in READERS:
-            configuration = "" if path.parent == source else f"{path.parent.name}:"
-            splits[configuration + SHARD.sub("", path.stem)].append(path)
+            nested = f"{path.parent.name}:{SHARD.sub('', path.stem)}"
+            splits[path.stem if path.parent == source else nested].append(path)
     if not (found := splits.get(name)):
         fix = suggest(name, splits) if splits else "Set data.source to the folder with the splits."
         raise InputError(f"{source} has no split {name}. {fix}")
-    counts = {int(shard[1]) if (shard := SHARD.search(path.stem)) else 1 for path in found}
-    if len(found) > min(counts):
+    expected = int(shard[1]) if ":" in name and (shard := SHARD.search(found[0].stem)) else 1
+    if len(found) > expected:
         raise InputError(f"{source} has several files for the split {name}. Give one by its path.")
-    if len(found) < max(counts):
+    if len(found) < expected:
         raise InputError(f"{source} lacks some shards of the split {name}. Download it again.")
     return found
 

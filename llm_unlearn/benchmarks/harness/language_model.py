@@ -56,7 +56,7 @@ class LanguageModel(TemplateLM):
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
         """Each whole text's log-probability, summed over windows that fit the model."""
 
-        def windows(text: str) -> list[tuple[None, list[int], list[int]]]:
+        def windows(text: str) -> list[tuple]:
             ids, start = self.tok_encode(text), self.prefix_token_id
             found = get_rolling_token_windows(ids, start, self.max_length, context_len=1)
             return [(None, *make_disjoint_window(window)) for window in found]
