@@ -73,7 +73,7 @@ def test_reciting_from_the_known_opening_equals_generating_from_the_prompt(world
         Encoder(tiny.tokenizer()),
     )
     rows = encoder.encode(
-        [(r["question"], r["answer"]) for r in tiny.records("retain_perturbed")[:6]]
+        [tiny.row(r["question"], r["answer"]) for r in tiny.records("retain_perturbed")[:6]]
     )
     said = generate(model, [row.prompt for row in rows], [encoder.end], [most] * 6)
     # Rows whose labels are the model's own words are known by heart, wholly or up to a wrong token.
