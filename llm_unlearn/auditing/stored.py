@@ -26,8 +26,13 @@ def stored_evidence(
     inputs |= recipe.audit.model_dump(include=SETTINGS) | recipe.model_dump(
         include={"seed", "lora"}
     )
+    activity = f"questioning and attacking {loader.source.label}"
     found = store.cached_json(
-        STAGE, "evidence", inputs, lambda: asdict(gather(loader, data, trains_own_adapter))
+        STAGE,
+        "evidence",
+        activity,
+        inputs,
+        lambda: asdict(gather(loader, data, trains_own_adapter)),
     )
     return Evidence(**found)
 
@@ -39,7 +44,8 @@ def stored_nll(store: Store, data: AuditData, loader: ModelLoader) -> dict[str, 
         model = loader.frozen()
         return {x: row_nll(model, loader.examples(data.rows[x]), x).tolist() for x in SPLITS}
 
-    return store.cached_json(STAGE, "nll", {"model": loader.identity, "rows": data.digest}, compute)
+    inputs = {"model": loader.identity, "rows": data.digest}
+    return store.cached_json(STAGE, "nll", f"measuring {loader.source.label}", inputs, compute)
 
 
 def stored_scores(store: Store, tasks: Tasks, loader: ModelLoader) -> dict[str, float]:
@@ -49,7 +55,8 @@ def stored_scores(store: Store, tasks: Tasks, loader: ModelLoader) -> dict[str, 
         return tasks.score(Evaluator(loader.frozen(), loader.encoder, 0))
 
     inputs = {"model": loader.identity, "tasks": tasks.digest}
-    return store.cached_json(STAGE, "tasks", inputs, compute)
+    activity = f"scoring {loader.source.label} on the tasks"
+    return store.cached_json(STAGE, "tasks", activity, inputs, compute)
 
 
 def stored_distances(
@@ -62,6 +69,8 @@ def stored_distances(
         return distances(loader.frozen, reference.frozen, examples, loader.config.vocab_size)
 
     inputs = {"model": loader.identity, "reference": reference.identity, "rows": data.digest}
-    found = pd.DataFrame(store.cached_json(STAGE, "distances", inputs, compute), columns=DISTANCES)
+    activity = f"comparing {loader.source.label} with {reference.source.label}"
+    rows = store.cached_json(STAGE, "distances", activity, inputs, compute)
+    found = pd.DataFrame(rows, columns=DISTANCES)
     keys = [(x, row.id) for x in SPLITS for row in data.rows[x]]
     return pd.DataFrame(keys, columns=["split", "id"]).join(found)

@@ -1,6 +1,7 @@
 """`finetune`, which also makes a run's original model and its retrained ones."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from llm_unlearn.commands.job import Job
@@ -35,8 +36,9 @@ def finetune_step(job: Job, rows: list[Row], seed: int, out: Path, stage: str) -
         phases = [finetuning(loader.examples(rows), **settings)]
         require_room(loader, "training")
         model, adapter = loader.trainable(seed)
-        train_resumably(job, work, model, adapter, phases, stage)
-        save_trained(model.network, loader, work.out, merge=loader.trains_all)
+        save = partial(save_trained, model.network, loader, merge=loader.trains_all)
+        train_resumably(job, work, model, adapter, phases, stage, save)
+        save(work.out)
         distributed.on_rank_zero(lambda: ledger.write(work.out))
 
     inputs = {"model": loader.training_identity(seed), "rows": rows_digest(rows), **settings}

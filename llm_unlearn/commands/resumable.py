@@ -1,10 +1,12 @@
 """Training within a step, with a checkpoint and trackers, for `finetune` and `unlearn`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import pandas as pd
 
 from llm_unlearn.commands.job import Job
+from llm_unlearn.commands.monitor import monitor
 from llm_unlearn.data.tables import write_table
 from llm_unlearn.model.forward import Model
 from llm_unlearn.model.trainable import Trainable
@@ -18,12 +20,24 @@ from llm_unlearn.unlearning.outcome import to_two_digits
 
 
 def train_resumably(
-    job: Job, work: Workspace, model: Model, weights: Trainable, phases: Sequence[Phase], label: str
+    job: Job,
+    work: Workspace,
+    model: Model,
+    weights: Trainable,
+    phases: Sequence[Phase],
+    stage: str,
+    save: Callable[[Path], None],
 ) -> History:
-    """Train from the workspace's checkpoint, if it has one, and leave the curve in its folder."""
+    """Train from the workspace's checkpoint, if it has one, and leave the curve in its folder.
+
+    Args:
+        save: Writes the model as it is now into a folder.
+    """
     checkpoint = Checkpoint(work.checkpoint, job.recipe.checkpoint_seconds)
-    with tracking(job.recipe.trackers, job.home, label) as track:
-        history = train(model, weights, phases, label, checkpoint, track)
+    logs, name = job.home / "logs", f"{stage}-{work.name}"
+    with tracking(job.recipe.trackers, logs, name) as track:
+        after_epoch = monitor(job, model, logs / name, save, track)
+        history = train(model, weights, phases, stage, checkpoint, track, after_epoch)
     distributed.on_rank_zero(lambda: write_table(_public_table(history), work.out / HISTORY_FILE))
     return history
 

@@ -26,6 +26,8 @@ def check_run(job: Job, stages: Sequence[str]) -> tuple[dict[str, MethodConfig],
     if recipe.retrain.model:
         loaders["retrained"] = job.loader.reference(recipe.retrain.model)
         job.loader.require_comparable(loaders["retrained"], request.forget + request.retain)
+    if recipe.monitor.every_epoch:
+        audit_data(job, job.loader)
     if recipe.audit.enabled:
         audited = [is_audited(recipe, name, seed) for name in configs for seed in recipe.run_seeds]
         if "audit" in stages and not any(audited):

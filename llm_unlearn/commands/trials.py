@@ -98,6 +98,8 @@ def _effective(keys: frozenset[str], method: str, recipe: Recipe) -> set[str]:
 
 def _has_effect(key: str, method: str, recipe: Recipe) -> bool:
     config = configure(method, recipe.unlearn)
+    if key.startswith("monitor."):
+        return False
     if key == "unlearn.alternatives":
         return "alternative" in config.reads and not config.prefers_refusals
     if key.startswith("finetune.") and key != "finetune.enabled":

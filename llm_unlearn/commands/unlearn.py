@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 from llm_unlearn.commands.job import Job
@@ -80,8 +81,8 @@ def unlearn_step(
             model, adapter, phases = inputs.model, inputs.adapter, config.phases(inputs)
             _advise_on_erase(runner, config, phases)
             before = retention(model, encoder, watched)
-            label = f"{config.method}, seed {seed}"
-            history = train_resumably(job, work, model, adapter, phases, label)
+            save = partial(save_trained, model.network, runner.loader, merge=merge)
+            history = train_resumably(job, work, model, adapter, phases, STAGE, save)
             asked = slice(len(request.forget))  # without the mentions in retain rows
             after = retention(model, encoder, watched)
             last = int(history[-1]["phase"])
@@ -106,7 +107,7 @@ def unlearn_step(
             traces = earlier.traces | (set() if outcome.fault else request.secrets.traces())
             ledger = earlier.plus(forgotten, request.retain)
             ledger = replace(ledger, last_request=record, traces=traces)
-            save_trained(model.network, runner.loader, work.out, merge)
+            save(work.out)
             distributed.on_rank_zero(lambda: ledger.write(work.out))
             distributed.on_rank_zero(lambda: outcome.write(work.out))
 

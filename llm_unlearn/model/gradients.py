@@ -77,9 +77,11 @@ def weight_gradient_norms(
                 watched.add(weight)
                 hooks.enter_context(weight.register_post_accumulate_grad_hook(measure))
 
-    for name, weight in model.network.named_parameters():
-        weight.requires_grad_(".lora_" not in name)
     with ExitStack() as hooks:
+        for name, weight in model.network.named_parameters():  # which may be in training
+            hooks.callback(setattr, weight, "grad", weight.grad)
+            hooks.callback(weight.requires_grad_, weight.requires_grad)
+            weight.requires_grad_(".lora_" not in name).grad = None
         for unit in {model.network, *units(model.network)}:
             hooks.enter_context(unit.register_forward_pre_hook(watch))
         loss(predict(model, batch)).backward()

@@ -65,6 +65,11 @@ class Source:
         return Source(name, adapter, self.tokenizer, self.trusted, None, self.quantization)
 
     @property
+    def label(self) -> str:
+        """A short name for the log."""
+        return Path(self.adapter or self.origin or self.name).name
+
+    @property
     def base_folders(self) -> list[Path]:
         """Where the base model's records may lie: a copy has none of its own."""
         return [locate(self.name), *filter(Path.is_dir, [Path(self.origin)] if self.origin else [])]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import filterfalse
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +33,14 @@ SHIPPED = (PACKAGE / "shipped" if (PACKAGE / "shipped").is_dir() else PACKAGE.pa
 MOST_ANCESTORS = 32
 MOST_BYTES = 2**20
 SAVED_KEYS = {"checkpoint_seconds", "trackers", "retrain", "protect", "outcome", "tolerance"}
-NOT_ROWS = {"data.source", "data.secrets", "data.chat_template", "audit.before"}
-ALWAYS_PATHS = {"curvature.dir", "data.secrets", "data.chat_template"}
+NOT_ROWS = {
+    "data.source",
+    "data.secrets",
+    "data.chat_template",
+    "audit.before",
+    "audit.task_folder",
+}
+ALWAYS_PATHS = {"curvature.dir", "data.secrets", "data.chat_template", "audit.task_folder"}
 
 Overrides = Sequence[str] | Mapping[str, Any]
 
@@ -208,6 +215,12 @@ def _require_named_by_user(recipe: Recipe, files: list[dict], changes: dict[str,
             raise InputError(
                 f"The recipe was saved by a run, and names the code {method!r}. If you trust that "
                 f"code, name it yourself in an override of {key}."
+            )
+    for key in ("model.trust_remote_code", "audit.task_folder"):
+        if attrgetter(key)(recipe) and key not in own:
+            raise InputError(
+                f"The recipe was saved by a run, and sets {key}, which lets code run. If you trust "
+                "that code, set the key yourself in an override."
             )
 
 

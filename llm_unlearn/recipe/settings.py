@@ -392,6 +392,13 @@ class ToleranceSettings(Section):
     """The share by which an attack's NLL may be below that of unseen rows under the same attack."""
 
 
+class MonitorSettings(Section):
+    every_epoch: bool = False
+    """Compute the audit's benchmark metrics and tasks after each epoch of training."""
+    keep_checkpoints: bool = False
+    """Keep the model of each epoch, under `logs`. These may still know the forget rows."""
+
+
 class Recipe(Section):
     seed: NonNegativeInt = 0
     """The seed of fresh adapters and of the order of rows."""
@@ -417,6 +424,7 @@ class Recipe(Section):
     outcome: OutcomeSettings = OutcomeSettings()
     audit: AuditSettings = AuditSettings()
     tolerance: ToleranceSettings = ToleranceSettings()
+    monitor: MonitorSettings = MonitorSettings()
 
     @model_validator(mode="before")
     @classmethod

@@ -1,6 +1,5 @@
 """Training curves, sent to accelerate's trackers."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,15 +21,13 @@ def require_installed(names: Sequence[str]) -> None:
 
 @contextmanager
 def tracking(
-    names: Sequence[str], folder: Path, label: str
+    names: Sequence[str], folder: Path, run: str
 ) -> Iterator[Callable[[dict[str, float]], None]]:
-    """Yield the function that logs one step. Trackers that write files do so in `folder`/logs."""
-    run, trackers = re.sub(r"\W+", "-", label), []
+    """Yield the function that logs one step. Trackers that write files do so in `folder`/`run`."""
+    trackers = []
     for name in names if distributed.rank() == 0 else []:
         kind = LOGGER_TYPE_TO_CLASS[name]
-        trackers.append(
-            kind(run, folder / "logs") if kind.requires_logging_directory else kind(run)
-        )
+        trackers.append(kind(run, folder) if kind.requires_logging_directory else kind(run))
         trackers[-1].start()
 
     def track(figures: dict[str, float]) -> None:

@@ -34,6 +34,7 @@ OF_THE_REQUEST = ["unlearned", "audits"]
 INCIDENTAL: dict[str, Any] = {
     "checkpoint_seconds": True,
     "trackers": True,
+    "monitor": True,
     "model": {"batch_tokens", "gradient_checkpointing", "cuda_graphs", "shard"},
     "data": {"forget_where", "forget_containing"},
     "outcome": {"strict"},

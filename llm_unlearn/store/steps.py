@@ -29,10 +29,11 @@ VALID_FROM_FORMAT_1 = {"finetune", "retrain"}
 
 @dataclass(frozen=True)
 class Workspace:
-    """Where a step works. `out` becomes its folder; `checkpoint` outlives an interruption."""
+    """Where a step works. `out` becomes the folder `name`; `checkpoint` outlives an interruption."""
 
     out: Path
     checkpoint: Path
+    name: str
 
 
 Build = Callable[[Workspace], None]
@@ -191,7 +192,8 @@ def _workspace(folder: Path, stage: str, valid: list[str]) -> Workspace:
     require_replaceable(folder, stage, valid)
     root = _partial(folder)
     checkpoints = [root / f"{fingerprint}.checkpoint" for fingerprint in valid]
-    work = Workspace(root / "out", next(filter(Path.exists, checkpoints), checkpoints[0]))
+    checkpoint = next(filter(Path.exists, checkpoints), checkpoints[0])
+    work = Workspace(root / "out", checkpoint, folder.name)
     root.mkdir(exist_ok=True)
     for leftover in set(root.iterdir()) - {work.checkpoint}:
         shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()

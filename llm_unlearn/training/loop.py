@@ -21,10 +21,14 @@ def train(
     label: str = "",
     checkpoint: Checkpoint | None = None,
     after_step: Callable[[Figures], None] = lambda _: None,
+    after_epoch: Callable[[int], None] = lambda _: None,
 ) -> History:
     """Run the phases in order, changing `weights` in place. They share one optimizer.
 
     The reference model of every loss is `model` as it is now, before any phase.
+
+    Args:
+        after_epoch: Is given the number of steps so far. The last step counts as an epoch's end.
 
     Returns:
         Each step's losses and NLLs, from before its update.
@@ -32,6 +36,7 @@ def train(
     reference = weights.reference(model)
     graphs = Graphs(model, list(weights.parameters.values()))
     history = checkpoint.load(weights) if checkpoint else []
+    is_reported = False
     if history:
         log.info("%s: resuming after step %d", label, len(history))
     with (
@@ -53,9 +58,13 @@ def train(
                 own.append({"step": len(history), "phase": number, **figures})
                 history.append(own[-1])
                 after_step(own[-1])
+                if is_reported := phase.ends_epoch(len(own)):
+                    after_epoch(len(history))
                 bar.update()
                 if checkpoint:
                     checkpoint.save_if_due(weights, history)
+    if not is_reported:
+        after_epoch(len(history))
     return history
 
 

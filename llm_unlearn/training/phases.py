@@ -74,6 +74,10 @@ class Training:
     def term(self, name: str) -> Term | None:
         return next((term for term in self.terms if term.name == name), None)
 
+    def ends_epoch(self, steps: int) -> bool:
+        """Whether this many steps complete a pass over the rows of the first term."""
+        return steps % self.terms[0].steps_per_epoch == 0
+
     def part(self, steps: slice) -> "Training":
         """Some of the steps, as a phase of their own."""
         terms = [replace(term, batches=term.batches[steps]) for term in self.terms]
@@ -93,7 +97,11 @@ class Edit:
     """A phase of one step, in which `apply` changes the weights in closed form."""
 
     apply: Callable[[], Figures]
+    is_last_of_epoch: bool = False
     steps = 1
+
+    def ends_epoch(self, steps: int) -> bool:
+        return self.is_last_of_epoch
 
     def stopped_by(self, history: History) -> str | None:
         return "epochs" if history else None

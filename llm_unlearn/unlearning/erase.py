@@ -51,7 +51,8 @@ def erase(config: MethodConfig, inputs: MethodInputs) -> list[Phase]:
     for number, batch in enumerate(batches, start=1):
         stop = None if number == len(batches) else number * STEPS_BETWEEN_EDITS
         steps = repair.part(slice((number - 1) * STEPS_BETWEEN_EDITS, stop))
-        phases += [Edit(partial(editor.edit, batch)), steps]
+        ends_epoch = number % (len(batches) // config.epochs) == 0
+        phases += [Edit(partial(editor.edit, batch), ends_epoch), steps]
     again = _repair(config, inputs, 2 * length, inputs.seed + 1)
     return [*phases, replace(again, is_needed=_damage_check(inputs))]
 
