@@ -1,4 +1,4 @@
-"""Metrics after each epoch, the log's words, and what the outcome reads from the model's replies."""
+"""Metrics after each epoch, the log's words, and what the outcome reads from replies."""
 
 import re
 

@@ -299,5 +299,5 @@ def test_curves_go_to_a_tracker(world, tmp_path):
     with pytest.raises(InputError, match="unknown or not installed"):
         finetune("abacus")
     finetune("tensorboard")
-    (events,) = (tmp_path / "logs" / "finetune").glob("events.*")
+    (events,) = (tmp_path / "logs" / "finetune-a").glob("events.*")
     assert events.read_bytes().count(b"train_nll") == 5

@@ -1,4 +1,4 @@
-"""What is done after each epoch of training on request: benchmark metrics, and a copy of the model."""
+"""Benchmark metrics and a copy of the model after each epoch of training, on request."""
 
 import shutil
 from collections.abc import Callable

@@ -29,7 +29,7 @@ VALID_FROM_FORMAT_1 = {"finetune", "retrain"}
 
 @dataclass(frozen=True)
 class Workspace:
-    """Where a step works. `out` becomes the folder `name`; `checkpoint` outlives an interruption."""
+    """Where a step works. `out` becomes the folder `name`, and `checkpoint` outlives a stop."""
 
     out: Path
     checkpoint: Path
