@@ -254,3 +254,13 @@ def test_all_weights_have_autograds_row_gradients_and_the_dense_kfac(kind, rank)
     dense = torch.kron(g.contiguous(), x.contiguous())
     damped = dense + 0.1 * dense.diagonal().mean() * identity(len(dense))
     torch.testing.assert_close(damped @ solved, layer.within(gradients)[0].flatten())
+
+
+def test_a_layer_whose_output_is_changed_in_place_still_has_its_row_gradient():
+    model, adapter = tiny.adapted()
+    ((_, expected),) = row_gradients(model, adapter, RETAIN[:1])
+    expected = expected.clone()
+    for layer in model.network.get_decoder().layers:
+        layer.mlp.register_forward_hook(lambda _module, _inputs, output: output.add_(0))
+    ((_, found),) = row_gradients(model, adapter, RETAIN[:1])
+    torch.testing.assert_close(found, expected)

@@ -184,8 +184,9 @@ class Adapter(Trainable):
     def add_to_a(self, layers: Sequence[Any], changes: dict[str, Tensor]) -> None:
         """Change the A of `differences`, on all processes. Each gives its own layers' changes."""
         flat = self.like.new_zeros(self.size)
-        for layer in distributed.own_part(layers):
-            flat[layer.a_span] = changes[layer.name].flatten()
+        for layer in layers:
+            if layer.name in changes:
+                flat[layer.a_span] = changes[layer.name].flatten()
         self.add(distributed.all_reduce(flat))
 
     def learned_size(self) -> float:

@@ -49,7 +49,9 @@ def observe(
 
     def tap(layer: Layer, _module: Any, inputs: tuple[Tensor], output: Tensor) -> None:
         held = [inputs[0].detach().flatten(0, -2)]  # so that it is freed once it is shown
-        output.register_hook(lambda g: observer(layer, held.pop().to(g), g.flatten(0, -2)))
+        # A view would lose its hook if the model went on to change it in place.
+        owner = output if output._base is None else output._base
+        owner.register_hook(lambda g: observer(layer, held.pop().to(g), g.flatten(0, -2)))
 
     with ExitStack() as hooks:
         hooks.enter_context(model.network.get_input_embeddings().register_forward_hook(mark_root))
