@@ -20,13 +20,18 @@ on_node() {
     local threads=$((SLURM_CPUS_ON_NODE / processes))
     export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((threads > 0 ? threads : 1))}
     export WORLD_SIZE=$((SLURM_JOB_NUM_NODES * processes)) LOCAL_WORLD_SIZE=$processes
-    for ((n = 0; n < processes; n++)); do
-        RANK=$((SLURM_NODEID * processes + n)) LOCAL_RANK=$n llm-unlearn "$@" &
-    done
     trap '' TERM  # SLURM sends it to the processes too
-    for ((n = 0; n < processes; n++)); do
-        wait -n || exit
-    done
+    exec 3>&1
+    # Each process reports its status, and the first failure ends this node, and so the job.
+    while read -r status; do
+        ((status == 0)) || exit "$status"
+    done < <(for ((n = 0; n < processes; n++)); do
+        (
+            trap : TERM
+            RANK=$((SLURM_NODEID * processes + n)) LOCAL_RANK=$n llm-unlearn "$@" >&3
+            echo $?
+        ) &
+    done)
 }
 
 job=$SLURM_JOB_ID

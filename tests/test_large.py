@@ -10,6 +10,7 @@ import pytest
 import tiny
 import torch
 from launch import assert_same_weights, finish, start, wait_for
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from stand_ins import LLAMA_8B, LLAMA_70B
 from transformers import AutoModelForCausalLM, LlamaConfig, get_linear_schedule_with_warmup
@@ -138,6 +139,28 @@ def test_a_bfloat16_model_has_float32_master_weights(world, tmp_path):
     name = "model.layers.0.mlp.up_proj.weight"
     before, after = (load_file(folder / "model.safetensors")[name] for folder in (model, out))
     assert (after - before).abs().median().item() == pytest.approx(1e-5, rel=0.02)
+
+
+def test_a_result_in_the_checkpoints_precision_is_judged_as_it_is_written(world, tmp_path):
+    tiny.network().bfloat16().save_pretrained(model := tiny.save(tmp_path / "model"))
+    settings = [ALL, "model.dtype=float32", "model.export_dtype=checkpoint", "unlearn.lr=1e-4"]
+    options = {"method": "npo", "strict": False, "overrides": settings, "out": tmp_path / "out"}
+    outcome = llm_unlearn.unlearn(model, world.forget, world.retain, **options)
+    written = llm_unlearn.measure(tmp_path / "out", world.forget, overrides=settings[:2])["nll"]
+    assert written.mean() == pytest.approx(outcome.forget_after, abs=1e-5)
+
+
+def test_trained_biases_and_saved_modules_can_be_sharded_in_bfloat16(world, tmp_path):
+    model = tiny.save(tmp_path / "model", "qwen2")
+    config = LoraConfig(r=2, target_modules=["up_proj"], bias="all", modules_to_save=["lm_head"])
+    get_peft_model(tiny.network("qwen2"), config).save_pretrained(tmp_path / "adapter")
+    one = tiny.write_jsonl(tmp_path / "one.jsonl", tiny.records("retain_perturbed")[:1])
+    words = ["unlearn", "--model", model, "--adapter", tmp_path / "adapter", "--method", "npo"]
+    words += ["--forget", world.forget, "--retain", one, "--out", tmp_path / "out", "--no-strict"]
+    settings = ["model={shard: true, dtype: bfloat16}", "unlearn.epochs=1"]
+    finish(start(2, "-m", "llm_unlearn", *words, *settings))
+    weights = load_file(tmp_path / "out" / "adapter_model.safetensors")
+    assert next(weight for name, weight in weights.items() if "q_proj.bias" in name).any()
 
 
 def test_default_rates_are_lower_for_all_weights():

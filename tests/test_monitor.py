@@ -17,7 +17,7 @@ from llm_unlearn.unlearning.outcome import Outcome
 def test_each_epoch_is_measured_and_kept_and_no_weight_changes(recipe, tmp_path, lora, logged):
     holdout = tiny.write_jsonl(tmp_path / "holdout.jsonl", tiny.records("holdout")[:2])
     plain = [f"lora.enabled={lora}", "finetune={epochs: 2, lr: 0.002}", "unlearn.lr=0.002"]
-    plain += ["unlearn.epochs=2", "audit.max_new_tokens=2", f"audit.holdout={holdout}"]
+    plain += ["unlearn.epochs=3", "audit.max_new_tokens=2", f"audit.holdout={holdout}"]
     watched = [*plain, "monitor={every_epoch: true, keep_checkpoints: true}", "model.shard=true"]
     words = ["run", recipe, "--out", tmp_path / "watched", "--stages", "finetune,unlearn", *watched]
     launched = start(2, "-m", "llm_unlearn", *words, "trackers=[tensorboard]")
@@ -27,10 +27,10 @@ def test_each_epoch_is_measured_and_kept_and_no_weight_changes(recipe, tmp_path,
 
     name, logs = "unlearned/npo-seed0", tmp_path / "watched" / "logs" / "unlearn-npo-seed0"
     assert_same_weights(tmp_path / "plain" / name, tmp_path / "watched" / name, 1e-4)
-    assert_same_weights(logs / "step-3", tmp_path / "watched" / name, 0)
+    assert_same_weights(logs / "step-5", tmp_path / "watched" / name, 0)
     table = pd.read_csv(logs / "epochs.csv")
-    assert table["step"].tolist() == [1, 3]
-    assert table["mia_gradnorm"].notna().all()
+    assert table["step"].tolist() == [1, 3, 5]
+    assert table.notna().all(axis=None) and "mia_gradnorm" in table
     probabilities = (-result.shifts.query("split == 'forget'")["after"]).apply("exp")
     assert table["forget_Q_A_Prob"].iloc[-1] == pytest.approx(probabilities.mean(), rel=1e-3)
     assert any(b"forget_Q_A_Prob" in path.read_bytes() for path in logs.glob("events.*"))

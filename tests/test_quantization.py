@@ -73,6 +73,16 @@ def test_a_run_with_model_quantization_equals_one_on_the_dequantised_weights(rec
     assert figures[0] == pytest.approx(figures[1], rel=1e-2)
 
 
+def test_a_quantised_gpt2_is_exported_in_its_own_layout(world, tmp_path):
+    model, settings = tiny.save(tmp_path / "model", "gpt2"), ["model.quantization=nf4"]
+    settings += [*world.overrides, "finetune.epochs=1"]
+    adapter = llm_unlearn.finetune(model, world.forget, tmp_path / "adapter", overrides=settings)
+    out = llm_unlearn.export(model, tmp_path / "out", adapter=adapter, overrides=settings)
+    expected = llm_unlearn.measure(model, world.forget, adapter=adapter, overrides=settings)["nll"]
+    found = llm_unlearn.measure(out, world.forget)["nll"]
+    assert found.tolist() == pytest.approx(expected.tolist(), abs=1e-4)
+
+
 def test_a_loaded_qlora_model_is_measured_as_its_folders_are(world, tmp_path):
     _, small, _ = checkpoints(tmp_path, "nf4")
     adapter = llm_unlearn.finetune(small, world.forget, tmp_path / "adapter")

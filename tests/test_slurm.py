@@ -117,6 +117,21 @@ def test_a_fake_srun_playing_two_nodes_sees_ranks_0_and_1_and_intact_arguments(t
         assert passed == command
 
 
+@pytest.mark.parametrize("status", [0, 3])
+def test_eight_processes_that_end_together_give_their_status(tmp_path, status):
+    path = install(
+        tmp_path,
+        **{"llm-unlearn": f"sleep 0.05; exit $((RANK == 5 ? {status} : 0))"},
+        scontrol="echo NodeAddr=a",
+        srun='while [[ $1 == -* ]]; do shift; done; "$@"',
+    )
+    job = {"JOB_ID": 7, "JOB_NODELIST": "a", "JOB_NUM_NODES": 1, "NODEID": 0}
+    job |= {"CPUS_ON_NODE": 8, "GPUS_ON_NODE": 8}
+    env = slurm_cluster.environment(PATH=path, **{f"SLURM_{k}": str(v) for k, v in job.items()})
+
+    assert {subprocess.run([LAUNCH, "run"], env=env).returncode for _ in range(8)} == {status}
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [(["quickstart", "folder"], "Usage"), (["quickstart", "--out", "x", "sed=1"], "mean seed?")],

@@ -30,6 +30,11 @@ def checked_configs(
     model = job.recipe.model
     if model.base and (model.adapter or finetunes):
         raise InputError("--base is for a checkpoint without an adapter. Leave one of them out.")
+    if model.base and job.loader.is_quantized:
+        raise InputError(
+            "Quantisation hides a checkpoint's difference from its base. With --base, give the "
+            "checkpoint unquantised."
+        )
     if model.base and model.shard and job.recipe.lora.enabled:
         raise InputError("With --base, only all weights can be sharded. Set lora.enabled=false.")
     has_adapter = bool(finetunes or model.adapter or model.base)

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -9,7 +10,7 @@ import pandas as pd
 from llm_unlearn.benchmarks.table import summary_metrics
 from llm_unlearn.commands.audit import audit_data
 from llm_unlearn.commands.job import Job
-from llm_unlearn.data.tables import read_table, write_table
+from llm_unlearn.data.tables import write_table
 from llm_unlearn.metrics.evaluator import Evaluator
 from llm_unlearn.model.forward import Model
 from llm_unlearn.runtime import distributed
@@ -24,6 +25,7 @@ def monitor(
     folder: Path,
     save: Callable[[Path], None],
     track: Callable[[Figures], None],
+    is_resumed: bool,
 ) -> Callable[[int], None]:
     """Return the function to call, on every process, with the number of steps after an epoch.
 
@@ -31,8 +33,10 @@ def monitor(
         folder: For the table of metrics and the models.
         save: Writes the model as it is now into a folder.
     """
-    settings, loader = job.recipe.monitor, job.loader
+    settings, loader, earlier = job.recipe.monitor, job.loader, job.ledger
     data = audit_data(job, loader) if settings.every_epoch else None
+    if (data or settings.keep_checkpoints) and not is_resumed:
+        distributed.on_rank_zero(lambda: _remove_earlier_run(folder))
 
     def after_epoch(steps: int) -> None:
         if data:
@@ -44,16 +48,23 @@ def monitor(
             copy = folder / f"step-{steps - 1}"
             distributed.on_rank_zero(lambda: _make_empty(copy))
             save(copy)
+            distributed.on_rank_zero(lambda: replace(earlier, last_request={}).write(copy))
 
     return after_epoch
 
 
 def _add_line(path: Path, figures: Figures) -> None:
     """Lines of earlier steps stay, since training may have been resumed."""
-    earlier = read_table(path).query(f"step < {figures['step']}") if path.exists() else None
+    earlier = pd.read_csv(path).query(f"step < {figures['step']}") if path.exists() else None
     write_table(pd.concat([earlier, pd.DataFrame([figures])]), path)
 
 
 def _make_empty(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
+
+
+def _remove_earlier_run(folder: Path) -> None:
+    (folder / EPOCHS_FILE).unlink(missing_ok=True)
+    for copy in folder.glob("step-*"):
+        shutil.rmtree(copy)

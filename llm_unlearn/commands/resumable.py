@@ -36,7 +36,8 @@ def train_resumably(
     checkpoint = Checkpoint(work.checkpoint, job.recipe.checkpoint_seconds)
     logs, name = job.home / "logs", f"{stage}-{work.name}"
     with tracking(job.recipe.trackers, logs, name) as track:
-        after_epoch = monitor(job, model, logs / name, save, track)
+        is_resumed = distributed.on_rank_zero(work.checkpoint.exists)
+        after_epoch = monitor(job, model, logs / name, save, track, is_resumed)
         history = train(model, weights, phases, stage, checkpoint, track, after_epoch)
     distributed.on_rank_zero(lambda: write_table(_public_table(history), work.out / HISTORY_FILE))
     return history

@@ -83,6 +83,9 @@ def unlearn_step(
             before = retention(model, encoder, watched)
             save = partial(save_trained, model.network, runner.loader, merge=merge)
             history = train_resumably(job, work, model, adapter, phases, STAGE, save)
+            save(work.out)
+            if merge and recipe.model.export_dtype == "checkpoint":  # judge the rounded weights
+                model = runner.loader.reference(str(work.out)).frozen()
             asked = slice(len(request.forget))  # without the mentions in retain rows
             after = retention(model, encoder, watched)
             last = int(history[-1]["phase"])
@@ -107,7 +110,6 @@ def unlearn_step(
             traces = earlier.traces | (set() if outcome.fault else request.secrets.traces())
             ledger = earlier.plus(forgotten, request.retain)
             ledger = replace(ledger, last_request=record, traces=traces)
-            save(work.out)
             distributed.on_rank_zero(lambda: ledger.write(work.out))
             distributed.on_rank_zero(lambda: outcome.write(work.out))
 

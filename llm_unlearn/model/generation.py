@@ -59,6 +59,7 @@ def generate(
     with (
         torch.inference_mode(not model.is_sharded),  # FSDP reuses its tensors in training
         torch.no_grad(),
+        model.autocast(),  # for the filler passes too
         in_step(model.network),
         progress(label, len(rows), "row") as bar,
     ):

@@ -12,12 +12,13 @@ from llm_unlearn.model.sharding import units
 from llm_unlearn.runtime import distributed
 from llm_unlearn.runtime.memory import free_bytes
 
-Work = Literal["forward passes", "training", "unlearning", "an audit"]
+Work = Literal["forward passes", "training", "unlearning", "ranking", "an audit"]
 
 NF4_BYTES = 0.5625  # 4 bits, and a float32 scale for every 64 weights
 # For each trained weight: itself, its gradient and AdamW's two moments, all in float32.
 TRAINING_BYTES = 16
-COPY_BYTES = 4  # a reference model or an edit, of which unlearning holds one
+# Further float32 copies of all weights: a reference model or an edit, and a rehearsal's start.
+COPIES = {"training": 0, "unlearning": 1, "ranking": 2}
 ADAPTER_COPIES = 3  # an adapter is also copied to be restored, and as a flat vector
 MOST_PROCESSES = 1024
 
@@ -31,6 +32,7 @@ class Plan:
         ends: Those outside of the decoder layers, which are mostly the embeddings and the head.
         adapter: Those of the model's adapter, or of a fresh one.
         layer_signals: What one decoder layer keeps of a token for the backward pass.
+        itemsize, training_itemsize: Of the frozen model, and of the products in training.
         shards: The number of processes that the weights are spread over.
     """
 
@@ -43,6 +45,7 @@ class Plan:
     layer_signals: int
     vocabulary: int
     itemsize: int
+    training_itemsize: int
     batch_tokens: int
     recomputes: bool
     trains_all: bool
@@ -65,7 +68,8 @@ class Plan:
             hidden=network.get_input_embeddings().weight.shape[1],
             layer_signals=sum(shape.inputs + shape.outputs for shape in shapes) // layers,
             vocabulary=config.vocab_size,
-            itemsize=(loader.training_dtype if loader.trains_all else loader.dtype).itemsize,
+            itemsize=loader.dtype.itemsize,
+            training_itemsize=loader.training_dtype.itemsize,
             batch_tokens=loader.recipe.model.batch_tokens
             or BATCH_TOKENS[distributed.device().type],
             recomputes=loader.recomputes,
@@ -82,18 +86,19 @@ class Plan:
 
     def needs(self, work: Work) -> float:
         """The bytes at the peak. Half of a micro-batch's tokens are taken to be scored."""
-        logits = self.batch_tokens / 2 * self.vocabulary * self.itemsize
+        trains_all = self.trains_all and work in COPIES  # an audit's attacks train an adapter
+        own = replace(self, itemsize=self.training_itemsize) if trains_all else self
+        logits = self.batch_tokens / 2 * self.vocabulary * own.itemsize
         if work == "forward passes":
             return self.weights() + logits
         kept = self.hidden * self.layers + self.layer_signals
         kept = kept if self.recomputes else self.layer_signals * self.layers
-        passes = self.batch_tokens * kept * self.itemsize + 2 * logits
-        if not self.trains_all or work == "an audit":  # whose attacks train an adapter
-            adapter = self.adapter * (TRAINING_BYTES + ADAPTER_COPIES * COPY_BYTES)
-            return self.weights() + adapter + passes
-        state = TRAINING_BYTES + COPY_BYTES * (work == "unlearning")
-        gathered = self._gathered() + self.ends * self.itemsize * (self.shards > 1)
-        return self.parameters * state / self.shards + 2 * gathered + passes  # with gradients
+        passes = self.batch_tokens * kept * own.itemsize + 2 * logits
+        if not trains_all:
+            return self.weights() + self.adapter * (TRAINING_BYTES + 4 * ADAPTER_COPIES) + passes
+        state = self.parameters * (TRAINING_BYTES + 4 * COPIES[work]) / self.shards
+        gathered = own._gathered() + self.ends * own.itemsize * (self.shards > 1)
+        return state + 2 * gathered + passes  # what is gathered has a gradient too
 
     def remedies(self) -> Iterator[tuple[str, "Plan"]]:
         """Settings that take less memory, in the order of how little else they change."""
@@ -135,7 +140,7 @@ def _require_compatible(loader: ModelLoader, work: Work) -> None:
             "A quantised model cannot be sharded. Leave out model.shard, or give the model "
             "unquantised."
         )
-    trains_all = loader.trains_all and work in ("training", "unlearning")
+    trains_all = loader.trains_all and work in COPIES
     if trains_all and (loader.is_quantized or loader.source.adapter):
         raise InputError(
             "lora.enabled=false trains a model's own weights, which this one has quantised or "

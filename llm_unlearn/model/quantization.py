@@ -13,8 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
 
 from llm_unlearn.errors import InputError
+from llm_unlearn.model.layers import oriented
 
 
 def stored_method(config: Any) -> str | None:
@@ -50,6 +52,7 @@ class QuantizedLinear(nn.Linear):
     def __init__(self, layer: Any, dtype: torch.dtype) -> None:
         nn.Module.__init__(self)
         self.in_features, self.out_features = layer.in_features, layer.out_features
+        self.was_conv1d = getattr(layer, "source_cls", None) is Conv1D
         self.bias, self._dtype, self._packed = layer.bias, dtype, layer.weight.data
         if hasattr(layer.weight, "quant_state"):
             self._state = copy(layer.weight.quant_state)
@@ -99,6 +102,9 @@ def dequantize(network: Any, store: Callable[[Tensor], Tensor] = lambda weight: 
     """Swap each `QuantizedLinear` for a plain layer, whose weight first goes through `store`."""
     for name, layer in list(network.named_modules()):
         if isinstance(layer, QuantizedLinear):
-            dense = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
-            dense.weight, dense.bias = nn.Parameter(store(layer.weight.data)), layer.bias
+            inputs, outputs = layer.in_features, layer.out_features
+            with torch.device("meta"):
+                dense = Conv1D(outputs, inputs) if layer.was_conv1d else nn.Linear(inputs, outputs)
+            weight = oriented(dense, layer.weight.data).contiguous()
+            dense.weight, dense.bias = nn.Parameter(store(weight)), layer.bias
             network.set_submodule(name, dense)

@@ -54,7 +54,10 @@ def shard(network: Any, dtype: torch.dtype, compute: torch.dtype) -> None:
     }
     kept = set(adapter)
     if not all(weight.requires_grad for weight in network.parameters()):
-        kept |= set(network.parameters()).difference(*(x.parameters() for x in units(network)[:-1]))
+        adapter |= {weight for weight in network.parameters() if weight.requires_grad}  # biases
+        kept = adapter | set(network.parameters()).difference(
+            *(x.parameters() for x in units(network)[:-1])
+        )
 
     def move(weights: Iterable[nn.Parameter]) -> None:
         for weight in weights:

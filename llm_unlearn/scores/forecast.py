@@ -62,7 +62,7 @@ def rehearse(model: Model, adapter: Adapter, phases: Sequence[Phase], label: str
     with adapter.restored():
         start = adapter.vector()
         train(model, adapter, phases, label)
-        return adapter.vector() - start
+        return adapter.vector().sub_(start)
 
 
 def expected_displacement(

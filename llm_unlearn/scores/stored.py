@@ -19,9 +19,19 @@ FILE = "logp.safetensors"
 
 
 def stored_scores(
-    store: Store, stage: str, loader: ModelLoader, request: Request, load: Callable[[], Model]
+    store: Store,
+    stage: str,
+    loader: ModelLoader,
+    request: Request,
+    load: Callable[[], Model],
+    in_training: bool = False,
 ) -> TokenScores:
-    """The scores of the forget rows and then the retain rows. Each split is stored by itself."""
+    """The scores of the forget rows and then the retain rows. Each split is stored by itself.
+
+    Args:
+        in_training: Whether `load` gives the model in training, whose precision may be another.
+    """
+    dtype = loader.training_dtype if in_training and loader.trains_all else loader.dtype
 
     def of_split(split: str, rows: list[Row]) -> dict[str, torch.Tensor]:
         def build(work: Workspace) -> None:
@@ -29,6 +39,7 @@ def stored_scores(
             distributed.on_rank_zero(lambda: save_file(vars(scores), work.out / FILE))
 
         inputs = {"model": loader.identity, "rows": keyed_digest(rows_digest(rows))}
+        inputs["products"] = str(dtype)
         activity = f"measuring {len(rows)} {split} rows"
         return load_file(store.cached(stage, "logp", activity, inputs, build) / FILE)
 

@@ -78,7 +78,12 @@ SCORES: dict[str, Callable[[MethodRunner, MethodConfig], Columns]] = {
 
 def _before(runner: MethodRunner) -> TokenScores:
     return stored_scores(
-        runner.store, STAGE, runner.loader, runner.request, lambda: runner.load()[0]
+        runner.store,
+        STAGE,
+        runner.loader,
+        runner.request,
+        lambda: runner.load()[0],
+        in_training=True,
     )
 
 

@@ -64,11 +64,12 @@ class MethodRunner:
         self.reference = self.loader.reference(name) if name else None
 
     def check_ranking(self) -> None:
-        """Refuse scores whose curvature cannot be had."""
+        """Refuse scores that do not fit, or whose curvature cannot be had."""
         settings, spec = self.recipe.rank, self.curvature_spec()
         blames = "forecast" in settings.scores and settings.explain and spec.is_possible
         if blames or not self.loader.trains_all or {"leverage", "grad_norm"} & {*settings.scores}:
             spec.require_room()
+        require_room(self.loader, "ranking")
 
     def check(self, config: MethodConfig, with_room: bool = True) -> None:
         """Refuse what the method cannot work on."""
