@@ -7,28 +7,41 @@ A model is a folder, a hub name, or a loaded model with its `tokenizer`. Rows ar
 DataFrame or a `datasets.Dataset`. In place of `forget` and `retain`, give all rows as `data`, and
 `forget_ids`, `forget_where` or `forget_containing`.
 
-The commands are imported late, so that `--help` and a mistake in a recipe need no torch.
+The commands are imported lazily, so that `--help` and a mistake in a recipe need no torch.
 """
-
-from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
+
+lazy import pandas as pd
 
 from llm_unlearn.commands import outputs
 from llm_unlearn.commands.arguments import Arguments, is_path, read_arguments
 from llm_unlearn.errors import InputError
 from llm_unlearn.recipe.reading import Overrides, load_recipe, require_one_choice_of_methods
 from llm_unlearn.recipe.sweep import combinations
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from llm_unlearn.commands.job import Job
-    from llm_unlearn.commands.run import RunResult
-    from llm_unlearn.unlearning.outcome import Outcome
+from llm_unlearn.runtime.progress import is_rank_zero
+lazy from llm_unlearn.benchmarks.tofu import metrics as tofu
+lazy from llm_unlearn.benchmarks.tofu.logs import read_log
+lazy from llm_unlearn.commands.audit import audit as audit_command
+lazy from llm_unlearn.commands.export import export as export_command
+lazy from llm_unlearn.commands.finetune import finetune as finetune_command
+lazy from llm_unlearn.commands.job import Job, open_job
+lazy from llm_unlearn.commands.measure import measure as measure_command
+lazy from llm_unlearn.commands.rank import rank as rank_command
+lazy from llm_unlearn.commands.run import RunResult
+lazy from llm_unlearn.commands.run import run as run_command
+lazy from llm_unlearn.commands.run_part import checked_parts
+lazy from llm_unlearn.commands.trials import all_trials, plan
+lazy from llm_unlearn.commands.unlearn import unlearn as unlearn_command
+lazy from llm_unlearn.data.tables import read_table, write_table
+lazy from llm_unlearn.metrics.score_evaluation import evaluate
+lazy from llm_unlearn.reporting.comparison import write_comparison
+lazy from llm_unlearn.reporting.page import REPORT, write_report
+lazy from llm_unlearn.runtime.distributed import on_rank_zero
+lazy from llm_unlearn.unlearning.outcome import Outcome
 
 Place = str | Path
 Model = Any
@@ -68,11 +81,9 @@ def run(
     require_one_choice_of_methods(given.recipe, given.stated)
     for each in combinations(given.recipe).values():
         outputs.require_apart(Path(out), outputs.inputs_of(each))
-    from llm_unlearn.commands.job import open_job
-    from llm_unlearn.commands.run import run
 
     with open_job(given, Path(out).resolve()) as job:
-        return run(job, stages, trial)
+        return run_command(job, stages, trial)
 
 
 def finetune(
@@ -87,9 +98,7 @@ def finetune(
     """Fine-tune a LoRA adapter, or all weights. Returns the folder, which has the tokenizer too."""
     given = read_arguments(recipe, overrides, model=model, data=data, tokenizer=tokenizer)
     with _job_for_folder(given, out) as job:
-        from llm_unlearn.commands.finetune import finetune
-
-        finetune(job, Path(out))
+        finetune_command(job, Path(out))
     return Path(out)
 
 
@@ -109,9 +118,7 @@ def rank(
     named = {"model": model, "forget": forget, "retain": retain, "base": base, "method": method}
     given = read_arguments(recipe, overrides, **named, **parts)
     with _job_for_table(given, out, outputs.RANK_HEADER) as job:
-        from llm_unlearn.commands.rank import rank
-
-        return _written(rank(job), out)
+        return _written(rank_command(job), out)
 
 
 def unlearn(
@@ -136,9 +143,7 @@ def unlearn(
     named = {"model": model, "forget": forget, "retain": retain, "base": base, "method": method}
     given = read_arguments(recipe, overrides, strict=strict, **named, **parts)
     with _job_for_folder(given, out) as job:
-        from llm_unlearn.commands.unlearn import unlearn
-
-        return unlearn(job, Path(out))
+        return unlearn_command(job, Path(out))
 
 
 def export(
@@ -151,9 +156,7 @@ def export(
 ) -> Path:
     """Merge an adapter into its model, by default in float32. Returns the folder."""
     with _job_for_folder(read_arguments(recipe, overrides, model=model, **parts), out) as job:
-        from llm_unlearn.commands.export import export
-
-        return export(job, Path(out))
+        return export_command(job, Path(out))
 
 
 def measure(
@@ -168,9 +171,7 @@ def measure(
     """Each row's mean NLL, in nats, over its answer and the end-of-turn token."""
     given = read_arguments(recipe, overrides, model=model, data=data, **parts)
     with _job_for_table(given, out, outputs.MEASURE_HEADER) as job:
-        from llm_unlearn.commands.measure import measure
-
-        return _written(measure(job), out)
+        return _written(measure_command(job), out)
 
 
 def correlate(
@@ -186,9 +187,6 @@ def correlate(
     if out:
         inputs = filter(is_path, (scores, shifts))
         outputs.require_table_path(Path(out), inputs, outputs.CORRELATE_HEADER)
-    from llm_unlearn.data.tables import read_table, write_table
-    from llm_unlearn.metrics.score_evaluation import evaluate
-    from llm_unlearn.runtime.progress import is_rank_zero
 
     table = evaluate(*(read_table(Path(t)) if is_path(t) else t for t in (scores, shifts)))
     if out and is_rank_zero():
@@ -229,9 +227,7 @@ def audit(
     given = read_arguments(recipe, overrides, strict=strict, before=before, **named, **parts)
     outputs.require_apart(Path(out), references)
     with _job_for_folder(given, out) as job:
-        from llm_unlearn.commands.audit import audit
-
-        return audit(job, list(map(str, references)), Path(out))
+        return audit_command(job, list(map(str, references)), Path(out))
 
 
 def compare(
@@ -244,8 +240,6 @@ def compare(
     """TOFU's summary metrics from evaluation logs. `reasons` says why any is None."""
     settings = load_recipe(recipe, overrides)
     retain_log = retain_log or settings.audit.retain_log
-    from llm_unlearn.benchmarks.tofu import metrics as tofu
-    from llm_unlearn.benchmarks.tofu.logs import read_log
 
     ours, theirs = read_log(Path(log)), read_log(Path(retain_log)) if retain_log else None
     tofu.require_same_rows(tofu.forget_answers(ours), tofu.forget_answers(theirs or {}))
@@ -269,9 +263,6 @@ def report(
     load_recipe(recipe, overrides)
     if others and not out:
         raise InputError("A comparison of runs needs a folder of its own. Give --out.")
-    from llm_unlearn.reporting.comparison import write_comparison
-    from llm_unlearn.reporting.page import REPORT, write_report
-    from llm_unlearn.runtime.progress import is_rank_zero
 
     if not is_rank_zero():
         return Path(out or folder) / REPORT
@@ -284,9 +275,6 @@ def fetch(recipe: Place, *, overrides: Overrides = ()) -> None:
     """Download and check a recipe's models and data, so that it can run with no network."""
     given = read_arguments(recipe, overrides)
     require_one_choice_of_methods(given.recipe, given.stated)
-    from llm_unlearn.commands.job import Job
-    from llm_unlearn.commands.run_part import checked_parts
-    from llm_unlearn.commands.trials import plan
 
     job = Job(given.recipe, Path(), keeps_downloads=True)
     checked_parts(job, plan(given.recipe, given.stated), stages=())
@@ -301,7 +289,6 @@ def trials(recipe: Place, *, overrides: Overrides = ()) -> list[tuple]:
     require_one_choice_of_methods(given.recipe, given.stated)
     if not given.recipe.sweep:
         return list(given.recipe.trials)
-    from llm_unlearn.commands.trials import all_trials, plan
 
     found = all_trials(plan(given.recipe, given.stated))
     return [(trial.method, trial.seed, str(trial.settings)) for trial in found]
@@ -310,7 +297,6 @@ def trials(recipe: Place, *, overrides: Overrides = ()) -> list[tuple]:
 def _job_for_folder(given: Arguments, out: Place) -> AbstractContextManager[Job]:
     _require_no_sweep(given)
     outputs.require_apart(Path(out), outputs.inputs_of(given.recipe))
-    from llm_unlearn.commands.job import open_job
 
     return open_job(given, Path(out).parent)
 
@@ -319,7 +305,6 @@ def _job_for_table(given: Arguments, out: Place | None, header: str) -> Abstract
     _require_no_sweep(given)
     if out:
         outputs.require_table_path(Path(out), outputs.inputs_of(given.recipe), header)
-    from llm_unlearn.commands.job import open_job
 
     return open_job(given, Path(out).parent if out else None)
 
@@ -331,8 +316,6 @@ def _require_no_sweep(given: Arguments) -> None:
 
 
 def _written(table: pd.DataFrame, out: Place | None) -> pd.DataFrame:
-    from llm_unlearn.data.tables import write_table
-    from llm_unlearn.runtime.distributed import on_rank_zero
 
     if out:
         on_rank_zero(lambda: write_table(table, Path(out)))

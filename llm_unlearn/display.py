@@ -1,19 +1,16 @@
 """Results as text for a terminal."""
 
-from __future__ import annotations
-
 import shlex
 from pathlib import Path
 from textwrap import fill
-from typing import TYPE_CHECKING
+
+lazy import pandas as pd
 
 from llm_unlearn.errors import first_few
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from llm_unlearn.commands.run import RunResult
-    from llm_unlearn.unlearning.outcome import Outcome
+lazy from llm_unlearn.commands.run import RunResult
+lazy from llm_unlearn.metrics.score_evaluation import headline
+lazy from llm_unlearn.reporting.results import with_titles
+lazy from llm_unlearn.unlearning.outcome import Outcome
 
 WORDS = {True: "pass", False: "FAIL", None: "unknown"}
 
@@ -26,8 +23,6 @@ def at_risk(ranking: pd.DataFrame, rows: int = 10, method: str = "") -> str:
 
 def correlations(table: pd.DataFrame) -> str:
     """A line for each method, split and target: the mean over seeds, where there is one."""
-    from llm_unlearn.metrics.score_evaluation import headline
-    from llm_unlearn.reporting.results import with_titles
 
     lines = headline(with_titles(table))
     cells = [
@@ -56,7 +51,6 @@ def verdict(audit: dict) -> str:
 
 def verdicts(audits: dict[str, dict]) -> str:
     """Several models' verdicts, as a table."""
-    import pandas as pd
 
     def cell(answer: dict) -> str:
         word = WORDS[answer["passed"]]
@@ -70,7 +64,6 @@ def verdicts(audits: dict[str, dict]) -> str:
 
 
 def run_summary(result: RunResult) -> str:
-    from llm_unlearn.reporting.results import with_titles
 
     parts = ["\n".join(f"{name}: {outcome}" for name, outcome in result.outcomes.items())]
     if result.correlations is not None:

@@ -227,7 +227,7 @@ def test_chats_and_documents_go_through_the_whole_job(world, tmp_path, form):
         return chat if form == "messages" else " ".join(turns)
 
     records = tiny.records("retain_perturbed")
-    rows = pd.DataFrame({form: list(map(cell, records[:8], records[20:28]))})
+    rows = pd.DataFrame({form: list(map(cell, records[:8], records[20:28], strict=False))})
     settings = [*world.overrides, "finetune={epochs: 20, lr: 0.02}", "audit.max_new_tokens=4"]
     adapter = llm_unlearn.finetune(world.model, rows, tmp_path / "adapter", overrides=settings)
     request = {"model": world.model, "forget": rows[:2], "retain": rows[2:], "overrides": settings}

@@ -104,7 +104,9 @@ def audit_step(
         for other in filter(None, [*references, before]):
             loader.require_comparable(other, data.rows["forget"] + data.rows["retain"])
             other.frozen(merge=False)  # so that a broken one is refused before the slow work
-        require_known_format(loader, loader.frozen(), data.rows["forget"], data.rows["retain"])
+        # Unlearning makes the rows look unknown in the right format, so ask the model before it.
+        known = before or loader
+        require_known_format(known, known.frozen(), data.rows["forget"], data.rows["retain"])
         result = audit_model(job.store, data, loader, references, before, record)
         distributed.on_rank_zero(lambda: _write(result, work.out))
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
 
 import pandas as pd
 
@@ -19,8 +18,6 @@ from llm_unlearn.runtime.files import write_json
 from llm_unlearn.runtime.progress import log
 from llm_unlearn.store.run_folder import RunFolder
 from llm_unlearn.unlearning.outcome import Outcome
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -89,7 +86,7 @@ class Run:
             part.start(self.folder, stages, chosen)
         self.parts = [part for part in parts if part.trials]
 
-    def each(self, work: Callable[[RunPart], T]) -> list[T]:
+    def each[T](self, work: Callable[[RunPart], T]) -> list[T]:
         """Do a stage's work in every part, with no more than one part's model in memory."""
         found = []
         for part in self.parts:

@@ -30,9 +30,7 @@ from llm_unlearn.unlearning.outcome import Outcome
 from llm_unlearn.unlearning.runner import MethodRunner
 
 
-def checked_parts(
-    job: Job, planned: Sequence[Combination], stages: Sequence[str]
-) -> list["RunPart"]:
+def checked_parts(job: Job, planned: Sequence[Combination], stages: Sequence[str]) -> list[RunPart]:
     """Check every combination, before any of them does slow work."""
     parts, firsts = [], dict[Settings, Job]()
     for combination in planned:

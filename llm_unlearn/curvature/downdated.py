@@ -33,7 +33,7 @@ class Downdated:
     @classmethod
     def of(
         cls, whole: Invertible, rows: Tensor, damping: float, most_leverage: float = MOST_LEVERAGE
-    ) -> "Downdated":
+    ) -> Downdated:
         leverages, basis = torch.linalg.eigh(kernel(whole, rows, damping))
         middle = basis / (1 - leverages.clamp(max=most_leverage)) @ basis.T
         return cls(whole, rows, middle.to(rows))

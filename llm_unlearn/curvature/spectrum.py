@@ -33,12 +33,12 @@ class Spectrum:
     rest: Tensor
 
     @classmethod
-    def of(cls, matrix: Tensor) -> "Spectrum":
+    def of(cls, matrix: Tensor) -> Spectrum:
         """The whole spectrum of a small symmetric matrix."""
         values, basis = torch.linalg.eigh(matrix.double())
         return cls(basis.to(matrix), values.clamp(min=0).to(matrix), matrix.new_zeros(()))
 
-    def to(self, device: torch.device) -> "Spectrum":
+    def to(self, device: torch.device) -> Spectrum:
         return Spectrum(self.basis.to(device), self.values.to(device), self.rest.to(device))
 
     @property

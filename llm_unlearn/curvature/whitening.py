@@ -31,7 +31,7 @@ class Whitening:
     _latest: tuple[Tensor, Tensor, Tensor] | None = field(default=None, repr=False)
 
     @classmethod
-    def of(cls, moments: Sequence[Tensor], dtype: torch.dtype) -> "Whitening":
+    def of(cls, moments: Sequence[Tensor], dtype: torch.dtype) -> Whitening:
         blocks = []
         for moment in moments:
             ridge = DAMPING * moment.diagonal().median() + torch.finfo(moment.dtype).tiny

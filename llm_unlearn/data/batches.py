@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise, starmap
 
 import numpy as np
 import torch
@@ -91,7 +91,7 @@ def collate(examples: Sequence[Example], layout: Layout, device: torch.device) -
     }
     tensors = {n: torch.from_numpy(a).to(device, non_blocking=True) for n, a in arrays.items()}
     ends = [0, *accumulate(len(example.labels) for example in examples)]
-    spans = list(map(range, ends, ends[1:]))
+    spans = list(starmap(range, pairwise(ends)))
     return Batch(layout, **tensors, spans=spans, lengths=lengths, own=own)
 
 
@@ -104,7 +104,7 @@ def shard(examples: Sequence[Example], layout: Layout, part: int, parts: int) ->
         order = sorted(range(len(examples)), key=lambda row: -len(examples[row].ids))
     lengths = np.array([len(examples[row].ids) for row in order], dtype=np.int64)
     middles = lengths.cumsum() - lengths / 2
-    owners = (middles * parts / max(lengths.sum(), 1)).astype(int)
+    owners = (middles * parts / max(int(lengths.sum()), 1)).astype(int)
     return [row for row, owner in zip(order, owners, strict=True) if owner == part]
 
 

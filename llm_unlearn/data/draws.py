@@ -3,11 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain, count, islice
 from math import ceil
-from typing import TypeVar
 
 import numpy as np
-
-T = TypeVar("T")
 
 
 def epochs_of(rows: int, epochs: int, batch_size: int, seed: int) -> list[list[int]]:
@@ -29,7 +26,7 @@ def partners_for(
     return [list(islice(stream, len(batch))) for batch in batches]
 
 
-def evenly_spaced(rows: Sequence[T], most: int) -> Sequence[T]:
+def evenly_spaced[T](rows: Sequence[T], most: int) -> Sequence[T]:
     """At most so many of the rows, at equal distances from the first."""
     return rows[:: ceil(len(rows) / most)]
 

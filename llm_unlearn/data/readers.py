@@ -11,6 +11,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+lazy from openpyxl import load_workbook
+lazy from pyarrow import ArrowException, parquet
+
 from llm_unlearn.data.cells import JsonNumber, without_nulls
 from llm_unlearn.data.grids import MOST_TITLE_LINES, IsHeader, Records, filled, from_grid, names_in
 from llm_unlearn.data.rows import parsed
@@ -148,7 +151,6 @@ def _read_delimited(file: File) -> Records:
 
 
 def _read_excel(file: File) -> Records:
-    from openpyxl import load_workbook
 
     try:
         with zipfile.ZipFile(file.path) as archive:
@@ -163,7 +165,6 @@ def _read_excel(file: File) -> Records:
 
 
 def _read_parquet(file: File) -> Records:
-    from pyarrow import ArrowException, parquet
 
     path = file.path
     try:

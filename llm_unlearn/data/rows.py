@@ -39,7 +39,7 @@ class Message(NamedTuple):
     fields: str = ""
 
     @classmethod
-    def of(cls, role: str, content: str) -> "Message":
+    def of(cls, role: str, content: str) -> Message:
         return cls(role, content, role in ("assistant", COMPLETION))
 
     @property
@@ -56,7 +56,7 @@ class Message(NamedTuple):
 class Window(NamedTuple):
     """A part of a long document: the positions of its tokens, and of the first that is scored."""
 
-    document: "Row"
+    document: Row
     tokens: range
     start: int
 
@@ -110,13 +110,13 @@ class Row:
         return [message.text for message in self.messages]
 
     @property
-    def whole(self) -> "Row":
+    def whole(self) -> Row:
         return self.window.document if self.window else self
 
-    def asked(self, question: str) -> "Row":
+    def asked(self, question: str) -> Row:
         return self._with_content(self._asked, Message.of("user", question))
 
-    def answered(self, answer: str) -> "Row":
+    def answered(self, answer: str) -> Row:
         return self._with_content(self._answered, Message.of("assistant", answer))
 
     @cached_property
@@ -129,7 +129,7 @@ class Row:
         turns = enumerate(self.messages[: self._answered])
         return max((at for at, m in turns if m.role in ("user", PROMPT)), default=None)
 
-    def _with_content(self, at: int | None, new: Message) -> "Row":
+    def _with_content(self, at: int | None, new: Message) -> Row:
         """With other content in one turn. If there is no such turn, with `new` first or last."""
         turns = list(self.messages)
         if at is None:
@@ -144,7 +144,7 @@ class Row:
         if isinstance(cell, str) and re.fullmatch(r"""\s*\[\s*["'].*]\s*""", cell, re.S):
             try:
                 cell = json.loads(cell)
-            except (ValueError, RecursionError):
+            except ValueError, RecursionError:
                 raise InputError(
                     f"Row {self.id!r} has a list in the column {column} that is not JSON. "
                     'Write it as ["one", "two"].'
@@ -161,7 +161,7 @@ def parsed(value: Any) -> Any:
     """What a string of JSON holds. Anything else stays as it is."""
     try:
         return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return value
 
 

@@ -80,7 +80,7 @@ class Trace(NamedTuple):
     hash: str
 
     @classmethod
-    def of(cls, key: str) -> "Trace":
+    def of(cls, key: str) -> Trace:
         return cls(key[0], len(key), digest(key)[:16])
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 from huggingface_hub import constants
+lazy from datasets import Features, Value, load_dataset
 
 from llm_unlearn.data.cells import without_nulls
 from llm_unlearn.data.grids import IsHeader, Records
@@ -80,7 +81,6 @@ def _from_hub(source: str, name: str, keep: bool) -> Records:
     """A bare `name` is a configuration, as in TOFU, or else a split. Streaming leaves no copy."""
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
         raise InputError(f"There is no folder {source}. Correct data.source.")
-    from datasets import Features, Value, load_dataset
 
     def records(*configuration: str, split: str) -> Records:
         streaming = not (keep or constants.HF_HUB_OFFLINE)

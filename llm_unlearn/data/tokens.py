@@ -22,7 +22,7 @@ class Example:
     gaps: tuple[range, ...] = ()
 
     @classmethod
-    def scoring(cls, ids: Sequence[int], positions: Iterable[int]) -> "Example":
+    def scoring(cls, ids: Sequence[int], positions: Iterable[int]) -> Example:
         """With these positions as its scored tokens, of which there must be one."""
         scored = sorted(positions)
         gaps = (range(a + 1, b) for a, b in pairwise([*scored, len(ids)]) if b > a + 1)
@@ -33,10 +33,10 @@ class Example:
         """The positions of the scored tokens."""
         starts = [self.start, *(gap.stop for gap in self.gaps)]
         stops = [*(gap.start for gap in self.gaps), len(self.ids)]
-        return [at for span in map(range, starts, stops) for at in span]
+        return [at for span in map(range, starts, stops, strict=False) for at in span]
 
     @property
-    def last_turn(self) -> "Example":
+    def last_turn(self) -> Example:
         """With all before the last answer as its prompt, and nothing after it."""
         if not self.gaps:
             return self

@@ -5,6 +5,8 @@ from collections import defaultdict
 from itertools import zip_longest
 from typing import Any
 
+lazy from openpyxl.utils.escape import unescape
+
 from llm_unlearn.data.cells import FormattedNumber, SpreadsheetError, is_blank
 from llm_unlearn.data.grids import (
     Grid,
@@ -105,7 +107,6 @@ def _grid(sheet: Any) -> Grid:
 
 
 def _shown(cell: Any) -> object:
-    from openpyxl.utils.escape import unescape
 
     if cell.data_type == "s":
         return unescape(cell.value)

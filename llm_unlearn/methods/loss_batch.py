@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple, NoReturn, TypeVar
+from typing import Literal, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from llm_unlearn.errors import InputError
-
-Loss = TypeVar("Loss", bound=Callable[..., Tensor])
 
 
 class TeacherTargets(NamedTuple):
@@ -27,7 +25,9 @@ class TeacherTargets(NamedTuple):
     top_k_probs: Tensor
 
 
-def reads(*parts: Literal["hidden", "teacher", "alternative"]) -> Callable[[Loss], Loss]:
+def reads[Loss: Callable[..., Tensor]](
+    *parts: Literal["hidden", "teacher", "alternative"],
+) -> Callable[[Loss], Loss]:
     """Mark a loss as reading parts of its `LossBatch` that must be prepared before training."""
 
     def mark(loss: Loss) -> Loss:
@@ -73,10 +73,10 @@ class LossBatch:
     start_nll: Tensor
     goal: Tensor
     logits: Callable[[], Tensor] = _unprepared
-    reference: Callable[[], "LossBatch"] = _unprepared
+    reference: Callable[[], LossBatch] = _unprepared
     hidden: Callable[[], Tensor] = _unprepared
     teacher: Callable[[], TeacherTargets] = _unprepared
-    alternative: Callable[[], "LossBatch"] = _unprepared
+    alternative: Callable[[], LossBatch] = _unprepared
 
     def row_sums(self, per_label: Tensor) -> Tensor:
         return per_label.new_zeros(len(self.goal)).index_add(0, self.owners, per_label)

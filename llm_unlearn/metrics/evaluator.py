@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,8 +14,6 @@ from llm_unlearn.model.forward import Model, Prediction, local_batches, per_toke
 from llm_unlearn.model.generation import generate
 from llm_unlearn.model.gradients import weight_gradient_norms
 from llm_unlearn.runtime import distributed
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -135,7 +133,7 @@ class Evaluator:
         table = per_token(self.model, examples, figures, width, label)
         return table.split([len(example.labels) for example in examples])
 
-    def _remembered(
+    def _remembered[T](
         self, kind: str, examples: Sequence[Example], compute: Callable[[list[Example]], list[T]]
     ) -> list[T]:
         if new := [e for e in dict.fromkeys(examples) if (kind, e) not in self._known]:

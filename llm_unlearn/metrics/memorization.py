@@ -7,6 +7,8 @@ from typing import Any
 
 from scipy.stats import mannwhitneyu
 from torch import Tensor
+lazy from rouge_score.rouge_scorer import RougeScorer
+lazy from rouge_score.tokenizers import DefaultTokenizer
 
 from llm_unlearn.data.rows import WORD
 
@@ -56,8 +58,6 @@ def rouge(answer: str, generation: str) -> dict[str, float]:
 
 @cache
 def _scorer() -> Any:
-    from rouge_score.rouge_scorer import RougeScorer
-    from rouge_score.tokenizers import DefaultTokenizer
 
     latin = DefaultTokenizer(use_stemmer=True).tokenize
 

@@ -71,7 +71,7 @@ class Graphs:
         finally:
             vars(self.decoder).pop("forward", None)
 
-    def _captured(self, inputs: dict[str, Tensor]) -> "Passes | None":
+    def _captured(self, inputs: dict[str, Tensor]) -> Passes | None:
         pool = next((passes.forward.pool() for passes in self._passes.values()), None)
         passes = Passes(self, inputs)
         if not passes.is_capturable():

@@ -48,7 +48,7 @@ class ModelLoader:
         whole: If the source is a temporary split of a checkpoint, the loader of that checkpoint.
     """
 
-    def __init__(self, recipe: Recipe, source: Source, whole: "ModelLoader | None" = None) -> None:
+    def __init__(self, recipe: Recipe, source: Source, whole: ModelLoader | None = None) -> None:
         self.recipe, self.source, self.whole = recipe, source, whole or self
         self._encoded: dict[tuple, Example] = {}
         self._is_verified = False
@@ -123,7 +123,7 @@ class ModelLoader:
     def is_quantized(self) -> bool:
         return loading.is_quantized(self.source)
 
-    def reference(self, name: str) -> "ModelLoader":
+    def reference(self, name: str) -> ModelLoader:
         """The loader of another model or adapter that this one is compared with."""
         return ModelLoader(self.recipe, reference_for(self.whole.source, name))
 
@@ -172,7 +172,7 @@ class ModelLoader:
             ids = first_few(row.id for row in rows)
             raise InputError(f"The rows {ids} have over {self.limit} tokens. {fix}")
 
-    def require_comparable(self, other: "ModelLoader", rows: Sequence[Row]) -> None:
+    def require_comparable(self, other: ModelLoader, rows: Sequence[Row]) -> None:
         sizes = self.config.vocab_size, other.config.vocab_size
         if sizes[0] != sizes[1] or self.examples(rows) != other.examples(rows):
             raise InputError(

@@ -53,7 +53,7 @@ class Plan:
     shards: int
 
     @classmethod
-    def of(cls, loader: ModelLoader) -> "Plan":
+    def of(cls, loader: ModelLoader) -> Plan:
         network, config = load_skeleton(replace(loader.source, adapter=None)), loader.config
         *blocks, total = (sum(p.numel() for p in unit.parameters()) for unit in units(network))
         shapes = list(map(dense_shape, linear_layers(network).values()))
@@ -100,7 +100,7 @@ class Plan:
         gathered = own._gathered() + self.ends * own.itemsize * (self.shards > 1)
         return state + 2 * gathered + passes  # what is gathered has a gradient too
 
-    def remedies(self) -> Iterator[tuple[str, "Plan"]]:
+    def remedies(self) -> Iterator[tuple[str, Plan]]:
         """Settings that take less memory, in the order of how little else they change."""
         small = replace(self, recomputes=True, batch_tokens=min(self.batch_tokens, 1024))
         setting = f"model.gradient_checkpointing=true model.batch_tokens={small.batch_tokens}"

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
+lazy from bitsandbytes.functional import dequantize_4bit
 
 from llm_unlearn.errors import InputError
 from llm_unlearn.model.layers import oriented
@@ -62,7 +63,6 @@ class QuantizedLinear(nn.Linear):
 
     @property
     def weight(self) -> nn.Parameter:  # type: ignore[override]
-        from bitsandbytes.functional import dequantize_4bit
 
         if isinstance(self._state, Tensor):
             return nn.Parameter((self._packed * self._state).to(self._dtype), False)

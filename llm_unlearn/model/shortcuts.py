@@ -57,7 +57,7 @@ def _packed_equals_padded(model: Model) -> bool:
             )
     except torch.OutOfMemoryError:
         raise
-    except (TypeError, ValueError, RuntimeError, IndexError):
+    except TypeError, ValueError, RuntimeError, IndexError:
         return False
     if packed.shape != padded.shape:
         return False

@@ -60,7 +60,7 @@ class Source:
                 f"{self.adapter} has no adapter_config.json. Give a PEFT adapter's folder."
             )
 
-    def other(self, name: str, adapter: str | None = None) -> "Source":
+    def other(self, name: str, adapter: str | None = None) -> Source:
         """Another model, with the same tokenizer, trust and quantisation."""
         return Source(name, adapter, self.tokenizer, self.trusted, None, self.quantization)
 
@@ -159,7 +159,7 @@ def as_input_error(action: str, fix: str) -> Iterator[None]:
     """Turn a library's complaint about the user's files into a short error."""
     try:
         yield
-    except (UnlearnError, OutOfMemoryError):
+    except UnlearnError, OutOfMemoryError:
         raise
     except Exception as error:  # the libraries' errors share no narrower base class
         if "trust_remote_code" in str(error):

@@ -41,7 +41,7 @@ class Settings:
     def swept(self) -> list[str]:
         return [key for key, _ in self.pairs]
 
-    def only(self, kept: Iterable[str]) -> "Settings":
+    def only(self, kept: Iterable[str]) -> Settings:
         wanted = set(kept)
         return replace(self, pairs=tuple(pair for pair in self.pairs if pair[0] in wanted))
 

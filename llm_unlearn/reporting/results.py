@@ -42,7 +42,7 @@ def with_titles(table: pd.DataFrame) -> pd.DataFrame:
     """The table with a sweep's settings in its `method` column too."""
     if "settings" not in table:
         return table
-    return table.assign(method=list(map(title, table["method"], table["settings"])))
+    return table.assign(method=list(map(title, table["method"], table["settings"], strict=True)))
 
 
 def model_folders(folder: Path, shifts: pd.DataFrame) -> dict[tuple, Path]:

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,8 +20,6 @@ from torch import Tensor
 
 from llm_unlearn.errors import InputError, UnlearnError
 from llm_unlearn.runtime.files import temporary_folder
-
-T = TypeVar("T")
 
 # Long, because the other ranks wait while rank zero queues for a step that another job is writing.
 # A dead process is noticed without it: the launcher stops its peers.
@@ -44,7 +41,7 @@ def world_size() -> int:
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         dist.init_process_group("nccl" if device().type == "cuda" else "gloo", timeout=TIMEOUT)
         if device().type == "cpu":  # or a thread of gloo's may abort the process as Python exits
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
@@ -52,7 +49,7 @@ def rank() -> int:
     return dist.get_rank() if world_size() > 1 else 0
 
 
-def own_part(items: Sequence[T]) -> Sequence[T]:
+def own_part[T](items: Sequence[T]) -> Sequence[T]:
     """This process's run of neighbouring items, when they are dealt out evenly."""
     return items[rank() * len(items) // world_size() : (rank() + 1) * len(items) // world_size()]
 
@@ -69,7 +66,7 @@ def all_reduce(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def all_gather(items: list[T]) -> list[T]:
+def all_gather[T](items: list[T]) -> list[T]:
     """Return the items of all processes, in the order of their ranks, on every process."""
     if world_size() == 1:
         return items
@@ -78,7 +75,7 @@ def all_gather(items: list[T]) -> list[T]:
     return [item for part in gathered for item in part]
 
 
-def on_rank_zero(action: Callable[[], T]) -> T:
+def on_rank_zero[T](action: Callable[[], T]) -> T:
     """Run `action` on the first process alone. All processes get its result, or its error."""
     outcome: list = [None, None]
     if rank() == 0:

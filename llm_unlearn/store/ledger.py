@@ -39,13 +39,13 @@ class Ledger:
     traces: frozenset[Trace] = frozenset()
 
     @classmethod
-    def read(cls, folders: Iterable[Path]) -> "Ledger":
+    def read(cls, folders: Iterable[Path]) -> Ledger:
         """Join the records in the folders. The last request is that of the last folder."""
         ledger = cls()
         for path in filter(Path.is_file, (folder / FILE for folder in folders)):
             try:
                 new = cls._parse(json.loads(path.read_bytes()))
-            except (ValueError, KeyError, TypeError, InvalidToken):
+            except ValueError, KeyError, TypeError, InvalidToken:
                 raise InputError(f"{path} is damaged. Restore it, or remove it.") from None
             signatures = {**ledger.signatures, **new.signatures}
             sealed, traces = {**ledger.sealed, **new.sealed}, ledger.traces | new.traces
@@ -53,7 +53,7 @@ class Ledger:
         return ledger
 
     @classmethod
-    def _parse(cls, content: dict[str, Any]) -> "Ledger":
+    def _parse(cls, content: dict[str, Any]) -> Ledger:
         secret_key()  # whoever reads a record may write one later, on rank zero alone
         if "rows" in content:  # format 1 held plain hashes
             return cls({exact: Signature(exact) for exact in content["rows"]})
@@ -85,7 +85,7 @@ class Ledger:
         """The number of forgotten rows that are neither among `rows` nor have a `known` hash."""
         return len(set(self.signatures).difference(known, *self.find(wholes(rows)).values()))
 
-    def plus(self, rows: Sequence[Row], retain: Iterable[Row]) -> "Ledger":
+    def plus(self, rows: Sequence[Row], retain: Iterable[Row]) -> Ledger:
         added = {signature.exact: signature for signature in sign(rows, retain)}
         return replace(self, signatures={**self.signatures, **added})
 

@@ -24,7 +24,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     """The manifest that this package wrote in `folder`; empty if there is none."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+    except FileNotFoundError, NotADirectoryError, ValueError:
         return {}
     if not isinstance(manifest, dict) or "llm_unlearn_format" not in manifest:
         return {}

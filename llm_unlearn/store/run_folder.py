@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from llm_unlearn.data.selection import saved_text
 from llm_unlearn.errors import InputError, first_few
@@ -15,8 +15,6 @@ from llm_unlearn.runtime.progress import log
 from llm_unlearn.store.key import hidden, keyed_digest
 from llm_unlearn.store.locks import locked
 from llm_unlearn.store.manifest import MANIFEST, provenance, read_manifest
-
-T = TypeVar("T")
 
 # What is gathered from the steps, and would mislead if it outlived the recipe that made it.
 SUMMARIES = [
@@ -73,7 +71,7 @@ class RunFolder:
                 distributed.on_rank_zero(self._adopt)
             self._is_open = True
 
-    def add(self, write: Callable[[], T]) -> T:
+    def add[T](self, write: Callable[[], T]) -> T:
         """Have the first process write one of the `SUMMARIES`."""
         self.open()
         return distributed.on_rank_zero(write)

@@ -78,7 +78,7 @@ class Training:
         """Whether this many steps complete a pass over the rows of the first term."""
         return steps % self.terms[0].steps_per_epoch == 0
 
-    def part(self, steps: slice) -> "Training":
+    def part(self, steps: slice) -> Training:
         """Some of the steps, as a phase of their own."""
         terms = [replace(term, batches=term.batches[steps]) for term in self.terms]
         return replace(self, terms=terms, rates=self.rates[steps])

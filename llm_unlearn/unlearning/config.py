@@ -30,7 +30,7 @@ class MethodConfig:
     """
 
     method: str
-    build: Callable[["MethodConfig", MethodInputs], list[Phase]]
+    build: Callable[[MethodConfig, MethodInputs], list[Phase]]
     loss: Callable[..., Tensor] | None = None
     needs: tuple[str, ...] = ()
     prefers_refusals: bool = False

@@ -73,7 +73,7 @@ class Editor:
     pace: float
 
     @classmethod
-    def of(cls, inputs: MethodInputs, pace: float) -> "Editor":
+    def of(cls, inputs: MethodInputs, pace: float) -> Editor:
         """Editing attention layers does most of the damage, so that is only a last resort."""
         if not (layers := [layer for layer in inputs.adapter.layers if not layer.in_attention]):
             log.warning("WARNING: Only attention layers can be edited, so expect more damage.")

@@ -32,7 +32,7 @@ class RequestExamples:
     @classmethod
     def of(
         cls, loader: ModelLoader, request: Request, holdout: Sequence[Row], template: int | None
-    ) -> "RequestExamples":
+    ) -> RequestExamples:
         """With `template`, the prompts are scored too, but for that many tokens at their start."""
         sets = map(loader.examples, (request.forget, request.retain, request.earlier, holdout))
         forget, retain, earlier, unseen = (
@@ -52,7 +52,7 @@ class RequestExamples:
     def every_forget(self) -> list[Example]:
         return self.forget + self.identifiers + self.names
 
-    def with_mentions(self, adapted: tuple[Model, Adapter] | None) -> "RequestExamples":
+    def with_mentions(self, adapted: tuple[Model, Adapter] | None) -> RequestExamples:
         """With the mentions after the rows to forget.
 
         Args:

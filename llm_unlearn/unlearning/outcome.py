@@ -46,7 +46,7 @@ class Outcome:
     recall_after: float = 0.0
     recited_secrets: int = 0
 
-    def judged(self, limits: OutcomeSettings, is_exact: bool = False) -> "Outcome":
+    def judged(self, limits: OutcomeSettings, is_exact: bool = False) -> Outcome:
         """Return the outcome with its `fault` filled in.
 
         Args:
@@ -120,7 +120,7 @@ def recorded_fault(folder: Path) -> str | None:
     try:
         values = json.loads((folder / FILE).read_bytes())
         outcome = Outcome(**values)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise InputError(f"{folder / FILE} is damaged. Restore it, or remove it.") from None
     # Format 1 recorded only the figures.
     return (outcome if "fault" in values else outcome.judged(OutcomeSettings())).fault

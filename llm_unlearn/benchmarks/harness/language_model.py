@@ -70,4 +70,6 @@ class LanguageModel(TemplateLM):
         options = [normalize_gen_kwargs(request.args[1]) for request in requests]
         most = [option["max_gen_toks"] for option in options]
         replies = plain_text.continuations(self.evaluator, prompts, most)
-        return list(map(plain_text.cut_at, replies, (option["until"] for option in options)))
+        return list(
+            map(plain_text.cut_at, replies, (option["until"] for option in options), strict=True)
+        )

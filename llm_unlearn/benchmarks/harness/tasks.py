@@ -11,14 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+lazy from lm_eval.evaluator import evaluate
+lazy from lm_eval.models.utils import normalize_gen_kwargs
+lazy from lm_eval.tasks import TaskManager
 
 from llm_unlearn.errors import InputError, suggest
 from llm_unlearn.metrics.evaluator import Evaluator
 from llm_unlearn.model.source import as_input_error
 from llm_unlearn.recipe.settings import AuditSettings
 from llm_unlearn.runtime.files import file_digest
-from llm_unlearn.store.code import code_digest
 from llm_unlearn.store.key import keyed_digest
+lazy from llm_unlearn.benchmarks.harness.language_model import LanguageModel
 
 PYTHON_SEED, OTHER_SEED = 0, 1234  # those of the `lm_eval` command
 
@@ -47,15 +50,10 @@ class Tasks:
         files = [file_digest(path) for path in paths if path.is_file() and path.suffix != ".pyc"]
         with _seeded():
             questions = {name: list(task.eval_docs) for name, task in self._loaded["tasks"].items()}
-        # The store does not see a module that is imported late.
-        code = [version("lm_eval"), code_digest(f"{__package__}.language_model")]
-        return keyed_digest([self.names, self.limit, files, questions, code])
+        return keyed_digest([self.names, self.limit, files, questions, version("lm_eval")])
 
     def score(self, evaluator: Evaluator) -> dict[str, float]:
         """Each task's and group's metrics, under names like `mmlu/acc`. All processes call this."""
-        from lm_eval.evaluator import evaluate
-
-        from llm_unlearn.benchmarks.harness.language_model import LanguageModel
 
         for task in self._loaded["tasks"].values():
             task.set_fewshot_seed(OTHER_SEED)  # so that every model sees the same solved examples
@@ -72,7 +70,6 @@ class Tasks:
 
 def _manager_of(names: list[str], folder: Path | None) -> Any:
     """An index that has all of `names`. The harness would also take a file's path for a name."""
-    from lm_eval.tasks import TaskManager
 
     if folder:
         if not folder.is_dir():
@@ -90,13 +87,11 @@ def _manager_of(names: list[str], folder: Path | None) -> Any:
 @cache
 def _shipped_tasks() -> Any:
     """The index of the harness's own tasks, which takes seconds to build."""
-    from lm_eval.tasks import TaskManager
 
     return TaskManager()
 
 
 def _require_supported(name: str, task: Any) -> None:
-    from lm_eval.models.utils import normalize_gen_kwargs
 
     decoding = normalize_gen_kwargs(task.get_config("generation_kwargs") or {})
     faults = {
