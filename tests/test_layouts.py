@@ -297,6 +297,16 @@ def test_an_adapter_of_another_format_is_noticed_and_then_erased_in_it(shop, tmp
     assert after["nll"].min() > 2
 
 
+def test_a_model_that_suppresses_rows_in_its_own_format_is_audited_and_not_refused(shop, tmp_path):
+    rows = {"forget": FORGET[:2], "retain": RETAIN[:4], "strict": False}
+    settings = {"unlearn": {"lr": 0.01, "epochs": 20}, "audit.relearning_epochs": 1}
+    shop.call(
+        llm_unlearn.unlearn, shop.original, tmp_path / "out", settings, method="graddiff", **rows
+    )
+    found = shop.call(llm_unlearn.audit, tmp_path / "out", tmp_path / "audit", settings, **rows)
+    assert found["figures"]["model"]["forget_nll"] > found["figures"]["before"]["forget_nll"] + 5
+
+
 def test_reasoning_that_a_pattern_would_drop_is_no_sign_of_another_format(tmp_path):
     tokenizer = tokenizer_for(TEMPLATES["qwen3"])
     tiny.network(vocab_size=len(tokenizer)).save_pretrained(tmp_path)

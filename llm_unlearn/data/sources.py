@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 from huggingface_hub import constants
-lazy from datasets import Features, Value, load_dataset
+lazy import datasets
 
 from llm_unlearn.data.cells import without_nulls
 from llm_unlearn.data.grids import IsHeader, Records
@@ -84,9 +84,11 @@ def _from_hub(source: str, name: str, keep: bool) -> Records:
 
     def records(*configuration: str, split: str) -> Records:
         streaming = not (keep or constants.HF_HUB_OFFLINE)
-        load = partial(load_dataset, source, *configuration, split=split, streaming=streaming)
+        load = partial(
+            datasets.load_dataset, source, *configuration, split=split, streaming=streaming
+        )
         if (rows := load()).info.builder_name == "csv":  # whose reader would make 007 a number
-            text = Features(dict.fromkeys(next(iter(rows)), Value("string")))
+            text = datasets.Features(dict.fromkeys(next(iter(rows)), datasets.Value("string")))
             rows = load(features=text, na_filter=False)
         return list(map(without_nulls, rows))
 
