@@ -28,6 +28,8 @@ SMALL = ["model.dtype=float32", "lora.rank=4", "lora.alpha=8"]
 def quick_collections():
     """Each load of a model collects garbage, which need not walk the imported libraries."""
     gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

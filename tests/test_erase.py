@@ -216,7 +216,7 @@ def test_a_difference_is_split_alike_in_every_process_and_only_if_it_fits(
     assert not [key for key, value in config.items() if isinstance(value, list) and value]
 
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=10**5))
-    with pytest.raises(InputError, match="Set lora.enabled=false"):
+    with pytest.raises(InputError, match=r"Set lora\.enabled=false"):
         difference.split_checkpoint(*sources, tmp_path / "large")
 
 
