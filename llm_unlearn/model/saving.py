@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save_file
+from torch import Tensor
 
 from llm_unlearn.errors import InputError
 from llm_unlearn.model.adapter import base_weights
@@ -58,10 +59,8 @@ def save_loaded(network: Any, folder: Path) -> tuple[Path, Path | None]:
     """Copy a caller's model, which is left as it is. Returns its folder, and its adapter's."""
     if not hasattr(network, "save_pretrained"):
         raise InputError("The model is neither a name, a folder, nor a transformers or peft model.")
-    # transformers cannot give a quantised checkpoint's weights their old names back.
-    names = {"save_original_format": not getattr(network, "is_quantized", False)}
     if not hasattr(network, "peft_config"):
-        network.save_pretrained(folder / "model", **names)
+        _save_copy(network, network.state_dict(), folder / "model")
         return folder / "model", None
     if not hasattr(network, "get_base_model") or list(network.peft_config) != ["default"]:
         raise InputError("Give a PeftModel with one adapter, named `default`, or its folder.")
@@ -78,8 +77,17 @@ def save_loaded(network: Any, folder: Path) -> tuple[Path, Path | None]:
         doubled(config).save_pretrained(folder / "adapter")
         save_file(rebased_weights(network, base), folder / "adapter" / "adapter_model.safetensors")
         return locate(origin), folder / "adapter"
-    network.get_base_model().save_pretrained(
-        folder / "model", state_dict=base_weights(network), **names
-    )
+    _save_copy(network.get_base_model(), base_weights(network), folder / "model")
     network.save_pretrained(folder / "adapter")  # with the embeddings, if peft finds them resized
     return folder / "model", folder / "adapter"
+
+
+def _save_copy(model: Any, weights: dict[str, Tensor], folder: Path) -> None:
+    if not getattr(model, "is_quantized", False):
+        model.save_pretrained(folder, state_dict=weights)
+        return
+    # For a quantised model, `save_pretrained` ignores the weights that it is given.
+    model.config.save_pretrained(folder)
+    model.generation_config.save_pretrained(folder)
+    copies = {name: weight.to(CPU, copy=True).contiguous() for name, weight in weights.items()}
+    save_file(copies, folder / "model.safetensors")
