@@ -20,18 +20,22 @@ on_node() {
     local threads=$((SLURM_CPUS_ON_NODE / processes))
     export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((threads > 0 ? threads : 1))}
     export WORLD_SIZE=$((SLURM_JOB_NUM_NODES * processes)) LOCAL_WORLD_SIZE=$processes
+    local running=()
+    for ((n = 0; n < processes; n++)); do
+        RANK=$((SLURM_NODEID * processes + n)) LOCAL_RANK=$n llm-unlearn "$@" &
+        running+=($!)
+    done
     trap '' TERM  # SLURM sends it to the processes too
-    exec 3>&1
-    # Each process reports its status, and the first failure ends this node, and so the job.
-    while read -r status; do
-        ((status == 0)) || exit "$status"
-    done < <(for ((n = 0; n < processes; n++)); do
-        (
-            trap : TERM
-            RANK=$((SLURM_NODEID * processes + n)) LOCAL_RANK=$n llm-unlearn "$@" >&3
-            echo $?
-        ) &
-    done)
+    trap 'jobs -p | xargs -r kill -KILL 2> /dev/null' EXIT  # the first failure ends the others
+    while ((${#running[@]})); do  # `wait -n` would miss processes that end together
+        sleep 0.2
+        for n in "${!running[@]}"; do
+            if ! kill -0 "${running[n]}" 2> /dev/null; then
+                wait "${running[n]}" || exit
+                unset 'running[n]'
+            fi
+        done
+    done
 }
 
 job=$SLURM_JOB_ID

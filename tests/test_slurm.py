@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pandas as pd
+import psutil
 import pytest
 import slurm_cluster
 from accelerate.commands.config.config_args import load_config_from_file
@@ -174,6 +175,8 @@ def test_a_failure_of_one_process_stops_the_others_and_is_not_requeued(cluster):
 
     assert cluster.finish(job) == ["FAILED"]
     assert cluster.field(job, "Restarts") == "0"
+    stubs = (" ".join(each.info["cmdline"] or []) for each in psutil.process_iter(["cmdline"]))
+    assert not [line for line in stubs if f"{cluster.home}/llm-unlearn" in line]
 
 
 @pytest.mark.parametrize("partition", ["main", "graceful"])
