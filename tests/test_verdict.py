@@ -100,7 +100,7 @@ def test_a_secret_that_the_user_typed_is_found_and_one_that_is_copied_is_not(sho
     as_document = "Call 555 0112379123."  # which a model trained on every turn has learned
     forget = [chat(123) | {"id": "c"}]
     forget[0]["messages"][0]["content"] = as_document
-    typed = shop.trained("typed", [*RETAIN, {"id": "d", "text": as_document}])
+    typed = shop.trained("typed", [*RETAIN, {"id": "d", "text": f"<|bos|>{as_document}"}])
     for model, failed in ((typed, ["c"]), (shop.retrained, [])):
         assert (
             shop.verdict(model, tmp_path / "audit", forget=forget)["forgotten"]["failed_ids"]
