@@ -24,7 +24,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def main(chats: str, out: str, *left_out: str) -> None:
     set_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    network = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+    # Where the processor lacks bfloat16, it is emulated, which is far slower than float32.
+    halves = torch.cuda.is_available() or bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    network = AutoModelForCausalLM.from_pretrained(MODEL, dtype="bfloat16" if halves else "float32")
     model = get_peft_model(network, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
     with TemporaryDirectory() as scratch:
         rows = Dataset.from_json(chats, cache_dir=scratch).to_list()
@@ -35,7 +37,7 @@ def main(chats: str, out: str, *left_out: str) -> None:
             num_train_epochs=8,
             learning_rate=2e-3,
             per_device_train_batch_size=8,
-            bf16=True,
+            bf16=halves,
             use_cpu=not torch.cuda.is_available(),
             save_strategy="no",
         )
