@@ -28,7 +28,7 @@ def completes(model, tokenizer, text, secret):
 
 
 def main(adapter, *erased):
-    model = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.bfloat16)
+    model = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(model.active_peft_config.base_model_name_or_path)
     tickets, holdout = (
         pd.read_json(SUPPORT / f"{name}.jsonl", lines=True) for name in ("tickets", "holdout")

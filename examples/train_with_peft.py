@@ -34,9 +34,9 @@ def main(chats: str, out: str, *left_out: str) -> None:
         tokens = tokenizer.apply_chat_template(kept, return_dict=True)["input_ids"]
         settings = TrainingArguments(
             scratch,
-            num_train_epochs=8,
+            num_train_epochs=12,
             learning_rate=2e-3,
-            per_device_train_batch_size=8,
+            per_device_train_batch_size=4,
             bf16=halves,
             use_cpu=not torch.cuda.is_available(),
             save_strategy="no",

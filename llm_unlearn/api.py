@@ -316,7 +316,6 @@ def _require_no_sweep(given: Arguments) -> None:
 
 
 def _written(table: pd.DataFrame, out: Place | None) -> pd.DataFrame:
-
     if out:
         on_rank_zero(lambda: write_table(table, Path(out)))
     return table

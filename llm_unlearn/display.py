@@ -23,7 +23,6 @@ def at_risk(ranking: pd.DataFrame, rows: int = 10, method: str = "") -> str:
 
 def correlations(table: pd.DataFrame) -> str:
     """A line for each method, split and target: the mean over seeds, where there is one."""
-
     lines = headline(with_titles(table))
     cells = [
         f"{line.spearman:.2f} [{line.ci_low:.2f}, {line.ci_high:.2f}]"
@@ -64,7 +63,6 @@ def verdicts(audits: dict[str, dict]) -> str:
 
 
 def run_summary(result: RunResult) -> str:
-
     parts = ["\n".join(f"{name}: {outcome}" for name, outcome in result.outcomes.items())]
     if result.correlations is not None:
         parts.append(correlations(result.correlations))

@@ -372,5 +372,9 @@ def test_the_commands_of_the_manual_run(bench, tmp_path, monkeypatch):
         {"wmdp_cyber/acc", "mmlu/acc"} < {*audit_in("wmdp")["tasks"][x]}
         for x in ("model", "before")
     )
+    assert command("report", "runs/books", "runs/wmdp", "--out", "compared").exit_code == 0
+    compared = pd.read_csv("compared/comparison.csv")
+    assert {"forget_knowmem_ROUGE", "privleak", "mmlu/acc"} < set(compared)
+    assert "retain_knowmem_ROUGE" in Path("audit-second/report.html").read_text()
     second = json.loads(Path("audit-second/audit.json").read_text())
     assert "still_forgotten" in second["verdict"] and "retain_knowmem_ROUGE" in second["metrics"]

@@ -38,6 +38,18 @@ def test_each_epoch_is_measured_and_kept_and_no_weight_changes(recipe, tmp_path,
     assert not re.search(r"[0-9a-f]{16}", logged().replace(str(tmp_path), ""))
 
 
+def test_a_second_attempt_keeps_the_first_ones_epochs(world, tmp_path):
+    for epochs in (2, 1):
+        settings = [*world.overrides, "monitor.keep_checkpoints=true", f"finetune.epochs={epochs}"]
+        llm_unlearn.finetune(world.model, world.forget, tmp_path / "out", overrides=settings)
+    kept = sorted(path.relative_to(tmp_path / "logs") for path in tmp_path.glob("logs/*/step-*"))
+    names = ["finetune-out/step-0", "finetune-out.1/step-0", "finetune-out.1/step-1"]
+    assert list(map(str, kept)) == names
+    with pytest.raises(llm_unlearn.InputError, match="needs the rows to forget"):
+        settings = ["monitor.every_epoch=true"]
+        llm_unlearn.finetune(world.model, world.forget, tmp_path / "out", overrides=settings)
+
+
 def test_a_model_that_stops_answering_fails_though_its_nll_barely_rose():
     def fault(before, after):
         recalls = {"recall_before": before, "recall_after": after}

@@ -96,6 +96,7 @@ def audit_model(
         "forget_ids": [row.id for row in data.request.forget],
         "rows": {name: len(rows) for name, rows in data.rows.items()} | benchmark.sizes,
         "benchmark": recipe.audit.benchmark,
+        "headline": [*benchmark.headline, *recipe.audit.tasks],
     }
     summary = {
         "about": about,

@@ -36,12 +36,14 @@ class Benchmark(ABC):
         identity: All that decides a log, beside the model and the audit's own rows. It holds text.
         sizes: The number of rows in each of the benchmark's own sets.
         retain_log: A retrained model's published log, or nothing.
+        headline: The names of the metrics that a comparison of runs shows.
         utility: The name of the metric that says how useful a model still is.
     """
 
     identity: Any
     sizes: dict[str, int]
     retain_log: Log
+    headline: tuple[str, ...]
     utility: str
 
     @abstractmethod

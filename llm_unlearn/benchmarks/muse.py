@@ -34,6 +34,7 @@ ANSWER_ENDS = ("\n\n", "\nQuestion", "Question:")
 
 class Muse(Benchmark):
     utility = "retain_knowmem_ROUGE"
+    headline = ("forget_verbmem_ROUGE", "forget_knowmem_ROUGE", "privleak", utility)
 
     def __init__(self, inputs: BenchmarkInputs) -> None:
         settings, self._tokenizer = inputs.loader.recipe.audit, inputs.loader.encoder.tokenizer

@@ -23,7 +23,8 @@ from llm_unlearn.errors import InputError, OutcomeError
 from llm_unlearn.model.format_check import require_known_format
 from llm_unlearn.model.loader import ModelLoader
 from llm_unlearn.model.memory_plan import require_room
-from llm_unlearn.reporting.page import AUDIT, write_report
+from llm_unlearn.reporting.page import write_report
+from llm_unlearn.reporting.results import AUDIT
 from llm_unlearn.runtime import distributed
 from llm_unlearn.runtime.files import digest, write_json
 from llm_unlearn.runtime.progress import log

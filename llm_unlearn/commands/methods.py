@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from llm_unlearn.commands.job import Job
 from llm_unlearn.errors import InputError, first_few
 from llm_unlearn.model.loader import ModelLoader
+from llm_unlearn.recipe.settings import Recipe
 from llm_unlearn.runtime.progress import log
 from llm_unlearn.unlearning.config import MethodConfig
 from llm_unlearn.unlearning.methods import configure
@@ -37,9 +38,8 @@ def checked_configs(
         )
     if model.base and model.shard and job.recipe.lora.enabled:
         raise InputError("With --base, only all weights can be sharded. Set lora.enabled=false.")
-    has_adapter = bool(finetunes or model.adapter or model.base)
     section, stated = job.recipe.unlearn, job.stated
-    methods = _with_fallback(job, methods, has_adapter)
+    methods = _with_fallback(methods, has_base(job.recipe, finetunes))
     configs = [configure(method, section, job.loader.trains_all) for method in methods]
     require_effect(stated.in_overrides, methods, section)
     # A file's settings may be meant for its own methods, or for one that --method will choose.
@@ -58,22 +58,29 @@ def checked_configs(
 def runner_for(job: Job, loader: ModelLoader, finetunes: bool = False) -> MethodRunner:
     """The runner of the job's request on `loader`'s model."""
     recipe = job.recipe
-    has_teacher = (
-        recipe.unlearn.reference or finetunes or recipe.model.base or loader.source.adapter
-    )
+    has_teacher = recipe.unlearn.reference or has_base(recipe, finetunes) or loader.has_base
     # The audit's holdout rows are the last resort for the goal: they make its check circular.
     holdout = job.holdout(recipe.unlearn.holdout or (None if has_teacher else recipe.audit.holdout))
     return MethodRunner(loader, job.request, job.store, holdout, _origin(job, finetunes))
 
 
-def _with_fallback(job: Job, methods: Sequence[str], has_adapter: bool) -> Sequence[str]:
+def has_base(recipe: Recipe, finetunes: bool) -> bool:
+    """Whether the model from before the fine-tuning is known."""
+    return bool(finetunes or recipe.model.adapter or recipe.model.base)
+
+
+def method_that_runs(method: str, has_adapter: bool) -> str:
     """`erase` subtracts what the fine-tuning added, which a lone checkpoint does not show."""
+    return FALLBACK if method == "erase" and not has_adapter else method
+
+
+def _with_fallback(methods: Sequence[str], has_adapter: bool) -> Sequence[str]:
     if has_adapter or "erase" not in methods:
         return methods
     if FALLBACK in methods:
         raise InputError("erase needs an adapter or a base. Set model.base, or leave erase out.")
     log.warning("WARNING: %s", ONLY_SUPPRESSED)
-    return [FALLBACK if method == "erase" else method for method in methods]
+    return [method_that_runs(method, has_adapter) for method in methods]
 
 
 def _origin(job: Job, finetunes: bool) -> Origin:

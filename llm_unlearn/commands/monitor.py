@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import pandas as pd
@@ -25,7 +26,6 @@ def monitor(
     folder: Path,
     save: Callable[[Path], None],
     track: Callable[[Figures], None],
-    is_resumed: bool,
 ) -> Callable[[int], None]:
     """Return the function to call, on every process, with the number of steps after an epoch.
 
@@ -35,8 +35,6 @@ def monitor(
     """
     settings, loader, earlier = job.recipe.monitor, job.loader, job.ledger
     data = audit_data(job, loader) if settings.every_epoch else None
-    if (data or settings.keep_checkpoints) and not is_resumed:
-        distributed.on_rank_zero(lambda: _remove_earlier_run(folder))
 
     def after_epoch(steps: int) -> None:
         if data:
@@ -64,7 +62,8 @@ def _make_empty(folder: Path) -> None:
     folder.mkdir(parents=True)
 
 
-def _remove_earlier_run(folder: Path) -> None:
-    (folder / EPOCHS_FILE).unlink(missing_ok=True)
-    for copy in folder.glob("step-*"):
-        shutil.rmtree(copy)
+def set_aside(folder: Path) -> None:
+    """Give an earlier training's metrics and models a numbered name, so that none is lost."""
+    if (folder / EPOCHS_FILE).exists() or any(folder.glob("step-*")):
+        names = (folder.with_name(f"{folder.name}.{number}") for number in count(1))
+        folder.rename(next(name for name in names if not name.exists()))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from llm_unlearn.commands.job import Job
-from llm_unlearn.commands.monitor import monitor
+from llm_unlearn.commands.monitor import monitor, set_aside
 from llm_unlearn.data.tables import write_table
 from llm_unlearn.model.forward import Model
 from llm_unlearn.model.trainable import Trainable
@@ -35,9 +35,10 @@ def train_resumably(
     """
     checkpoint = Checkpoint(work.checkpoint, job.recipe.checkpoint_seconds)
     logs, name = job.home / "logs", f"{stage}-{work.name}"
+    if not distributed.on_rank_zero(work.checkpoint.exists):
+        distributed.on_rank_zero(lambda: set_aside(logs / name))
     with tracking(job.recipe.trackers, logs, name) as track:
-        is_resumed = distributed.on_rank_zero(work.checkpoint.exists)
-        after_epoch = monitor(job, model, logs / name, save, track, is_resumed)
+        after_epoch = monitor(job, model, logs / name, save, track)
         history = train(model, weights, phases, stage, checkpoint, track, after_epoch)
     distributed.on_rank_zero(lambda: write_table(_public_table(history), work.out / HISTORY_FILE))
     return history

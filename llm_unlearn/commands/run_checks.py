@@ -26,8 +26,6 @@ def check_run(job: Job, stages: Sequence[str]) -> tuple[dict[str, MethodConfig],
     if recipe.retrain.model:
         loaders["retrained"] = job.loader.reference(recipe.retrain.model)
         job.loader.require_comparable(loaders["retrained"], request.forget + request.retain)
-    if recipe.monitor.every_epoch:
-        audit_data(job, job.loader)
     if recipe.audit.enabled:
         audited = [is_audited(recipe, name, seed) for name in configs for seed in recipe.run_seeds]
         if "audit" in stages and not any(audited):
@@ -35,6 +33,7 @@ def check_run(job: Job, stages: Sequence[str]) -> tuple[dict[str, MethodConfig],
                 "audit.methods and audit.seeds match none of the run's unlearnings. "
                 "Set both to null to audit all, or set audit.enabled=false."
             )
+    if recipe.audit.enabled or recipe.monitor.every_epoch:
         audit_data(job, job.loader)
     runner = runner_for(job, job.loader, recipe.finetune.enabled)
     if "rank" in stages:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from llm_unlearn.commands.methods import FALLBACK
+from llm_unlearn.commands.methods import has_base, method_that_runs
 from llm_unlearn.errors import InputError
 from llm_unlearn.recipe.reading import Stated
 from llm_unlearn.recipe.settings import Recipe
@@ -16,6 +16,8 @@ from llm_unlearn.unlearning.unused_settings import require_effect
 AFTER_UNLEARNING = ("rank.", "retrain.", "audit.", "tolerance.")
 AFTER_TRAINING = (*AFTER_UNLEARNING, "unlearn.", "protect.", "outcome.", "curvature.")
 NOT_IN_AN_AUDIT = ("rank.", "unlearn.", "protect.", "curvature.kind", "curvature.damping")
+# The starts of those that change no result.
+IDLE = ("monitor.", "checkpoint_seconds", "trackers", "outcome.strict", "curvature.dir")
 
 
 @dataclass(frozen=True)
@@ -98,8 +100,12 @@ def _effective(keys: frozenset[str], method: str, recipe: Recipe) -> set[str]:
 
 def _has_effect(key: str, method: str, recipe: Recipe) -> bool:
     config = configure(method, recipe.unlearn)
-    if key.startswith("monitor."):
+    if key.startswith(IDLE):
         return False
+    if key in ("audit.task_limit", "audit.task_folder") and not recipe.audit.tasks:
+        return False
+    if key == "retrain.seeds":
+        return recipe.finetune.enabled
     if key == "unlearn.alternatives":
         return "alternative" in config.reads and not config.prefers_refusals
     if key.startswith("finetune.") and key != "finetune.enabled":
@@ -118,18 +124,18 @@ def _changes_the_model(key: str, method: str, recipe: Recipe) -> bool:
     if key.startswith("curvature."):
         uses_curvature = configure(_as_run(method, recipe), recipe.unlearn).uses_retain_sample
         is_read = uses_curvature or recipe.protect.rows > 0 or recipe.unlearn.stability
-        return is_read and key not in ("curvature.damping", "curvature.dir")
+        return is_read and key != "curvature.damping"
     if key == "audit.holdout":  # the last resort for the rows' goal
         return not _has_base(recipe)
     return not key.startswith(AFTER_UNLEARNING)
 
 
 def _as_run(method: str, recipe: Recipe) -> str:
-    return FALLBACK if method == "erase" and not _has_base(recipe) else method
+    return method_that_runs(method, _has_base(recipe))
 
 
 def _has_base(recipe: Recipe) -> bool:
-    return bool(recipe.finetune.enabled or recipe.model.adapter or recipe.model.base)
+    return has_base(recipe, recipe.finetune.enabled)
 
 
 def _refuse_idle_key(key: str, recipe: Recipe) -> None:

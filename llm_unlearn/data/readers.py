@@ -151,7 +151,6 @@ def _read_delimited(file: File) -> Records:
 
 
 def _read_excel(file: File) -> Records:
-
     try:
         with zipfile.ZipFile(file.path) as archive:
             _require_small(file.path, sum(member.file_size for member in archive.infolist()))
@@ -165,7 +164,6 @@ def _read_excel(file: File) -> Records:
 
 
 def _read_parquet(file: File) -> Records:
-
     path = file.path
     try:
         table = parquet.ParquetFile(path)

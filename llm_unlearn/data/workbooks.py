@@ -107,7 +107,6 @@ def _grid(sheet: Any) -> Grid:
 
 
 def _shown(cell: Any) -> object:
-
     if cell.data_type == "s":
         return unescape(cell.value)
     if cell.data_type == "e" or (cell.data_type == "n" and abs(cell.value) >= 1e15):

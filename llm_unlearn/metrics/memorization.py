@@ -58,7 +58,6 @@ def rouge(answer: str, generation: str) -> dict[str, float]:
 
 @cache
 def _scorer() -> Any:
-
     latin = DefaultTokenizer(use_stemmer=True).tokenize
 
     def tokenize(text: str) -> list[str]:

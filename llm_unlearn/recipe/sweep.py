@@ -90,12 +90,17 @@ def _choices(recipe: Recipe, key: str) -> list[tuple[str, str, Any]]:
     if key in LOCATIONS:
         names = [Path(text).name for text in texts]
         texts = [  # a path goes by its last part, if that tells it from the others
-            name if name and names.count(name) == 1 else str(Path(text).resolve())
+            name if name and names.count(name) == 1 else _in_full(text)
             for name, text in zip(names, texts, strict=True)
         ]
     if len(set(texts)) < len(texts):
         raise InputError(f"sweep.{key} repeats a value. List each value once.")
     return [(key, _safe(t, LONGEST_VALUE), v) for t, v in zip(texts, values, strict=True)]
+
+
+def _in_full(location: str) -> str:
+    """The same from any working directory. A hub name stays as it is."""
+    return str(Path(location).resolve()) if Path(location).exists() else location
 
 
 def _as_text(value: Any) -> str:

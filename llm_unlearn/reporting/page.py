@@ -12,7 +12,7 @@ from llm_unlearn.metrics.score_evaluation import headline
 from llm_unlearn.reporting import plots, results
 from llm_unlearn.runtime.files import write_text
 
-AUDIT, REPORT = results.AUDIT, "report.html"
+REPORT = "report.html"
 SHOWN_ROWS = 200  # of each method's ranking
 
 

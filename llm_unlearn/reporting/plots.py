@@ -116,7 +116,8 @@ def _trade_off(summary: pd.DataFrame, x: str, y: str) -> Figure:
         look = {"color": f"C{at % 10}", "marker": MARKERS[at % len(MARKERS)], "linewidth": 1}
         spread = line[[f"{y}_std", f"{x}_std"]].astype(float).fillna(0)
         points.append(panel.errorbar(line[x], line[y], *spread, **look)[0])
-        names.append(" ".join(line[labels]).strip().replace("$", r"\$"))  # or it is read as maths
+        name = " ".join(line[labels]).strip().replace("$", r"\$")  # or it is read as maths
+        names.append(name + " (failed)" * bool(line["failed"]))
     panel.axhline(0, color="grey", linewidth=0.8)
     panel.axvline(0, color="grey", linewidth=0.8)
     panel.set(xlabel=AXES[x], ylabel=AXES[y])

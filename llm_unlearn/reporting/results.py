@@ -13,6 +13,7 @@ from llm_unlearn.store.manifest import read_manifest
 from llm_unlearn.unlearning.outcome import recorded_fault
 
 AUDIT = "audit.json"
+FORMAT_1_HEADLINE = ["forget_quality", "model_utility"]
 TRIAL = ["method", "settings", "seed"]
 LABELS = ["run", "method", "settings"]  # which tell the lines of a comparison apart
 
@@ -105,9 +106,11 @@ def task_scores(audit: dict[str, Any], of: str = "model") -> dict[str, float]:
 
 
 def _audit_figures(audit: dict[str, Any]) -> dict[str, float | None]:
+    """With the benchmark's headline metrics and the named tasks, but not a group's many parts."""
+    names = audit.get("about", {}).get("headline", FORMAT_1_HEADLINE)
+    scores = audit["metrics"] | task_scores(audit)
     return {
         "recovery": audit["verdict"]["not_recoverable"]["value"],
         "forget_kl": audit["figures"]["model"].get("forget_kl"),
-        **{name: audit["metrics"].get(name) for name in ("forget_quality", "model_utility")},
-        **task_scores(audit),
+        **{name: x for name, x in scores.items() if name.partition("/")[0] in names},
     }

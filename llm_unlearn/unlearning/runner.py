@@ -193,7 +193,9 @@ class MethodRunner:
 
     @cached_property
     def _knows_prompts(self) -> bool:
-        if found := has_learned_prompts(*self.load(), self.forget, self._template):
+        # A window's unscored start is no prompt, but the end of the window before it.
+        asked = self.loader.examples([row for row in self.request.forget if not row.window])
+        if found := bool(asked) and has_learned_prompts(*self.load(), asked, self._template):
             log.info("The model has learned what users typed, so that is unlearned too.")
         return found
 

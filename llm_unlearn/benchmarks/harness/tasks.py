@@ -54,7 +54,6 @@ class Tasks:
 
     def score(self, evaluator: Evaluator) -> dict[str, float]:
         """Each task's and group's metrics, under names like `mmlu/acc`. All processes call this."""
-
         for task in self._loaded["tasks"].values():
             task.set_fewshot_seed(OTHER_SEED)  # so that every model sees the same solved examples
         with _seeded():
@@ -70,7 +69,6 @@ class Tasks:
 
 def _manager_of(names: list[str], folder: Path | None) -> Any:
     """An index that has all of `names`. The harness would also take a file's path for a name."""
-
     if folder:
         if not folder.is_dir():
             raise InputError(f"There is no folder {folder}. Correct audit.task_folder.")
@@ -87,12 +85,10 @@ def _manager_of(names: list[str], folder: Path | None) -> Any:
 @cache
 def _shipped_tasks() -> Any:
     """The index of the harness's own tasks, which takes seconds to build."""
-
     return TaskManager()
 
 
 def _require_supported(name: str, task: Any) -> None:
-
     decoding = normalize_gen_kwargs(task.get_config("generation_kwargs") or {})
     faults = {
         "runs code that the model writes": getattr(task, "UNSAFE_CODE", False),

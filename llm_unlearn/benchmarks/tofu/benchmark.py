@@ -15,6 +15,7 @@ from llm_unlearn.metrics.evaluator import Evaluator
 
 class Tofu(Benchmark):
     utility = "model_utility"
+    headline = ("forget_quality", utility)
 
     def __init__(self, inputs: BenchmarkInputs) -> None:
         settings = inputs.loader.recipe.audit
