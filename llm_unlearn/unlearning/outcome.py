@@ -76,8 +76,8 @@ class Outcome:
             if way < LEAST_WAY:
                 return (
                     "FORGOT NOTHING: the model does not seem to know these rows. Check that it was "
-                    "trained on them, with this chat template and system prompt. If it was, the goal "
-                    "is too low: give unlearn.holdout or unlearn.reference."
+                    "trained on them, with this chat template and system prompt. If it was, the "
+                    "goal is too low: give unlearn.holdout or unlearn.reference."
                 )
             least = way / 2  # rows that were barely learned have little way to go
         if rise < least:
