@@ -301,3 +301,15 @@ def test_rows_that_the_model_never_saw_are_no_success(shop, tmp_path):
 def test_rows_that_were_barely_learned_need_only_go_their_short_way(after, fault):
     outcome = Outcome(2.0, after, 1.0, 1.0, vocabulary=999, goal=2.15).judged(OutcomeSettings())
     assert (outcome.fault or "").partition(" ")[0] == fault
+
+
+def test_a_round_that_stops_short_is_followed_by_another(shop, tmp_path):
+    def outcome(name, **settings):
+        overrides = {"unlearn": {"pace": 0.15, **settings}}
+        options = {"overrides": overrides, "strict": False, "forget": FORGET[:1]}
+        return shop.call(llm_unlearn.unlearn, shop.original, tmp_path / name, **options)
+
+    once, by_default = outcome("once", epochs=6), outcome("default")
+    assert once.fault.startswith("STOPPED SHORT")
+    assert by_default.steps > once.steps
+    assert by_default.forget_after > once.forget_after + 0.2

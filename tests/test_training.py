@@ -144,3 +144,13 @@ def test_the_reference_model_is_the_one_from_before_an_edit():
     with adapter.restored():
         assert train(model, adapter, [kl])[0]["retain_loss"] == pytest.approx(0, abs=1e-6)
     assert train(model, adapter, [shake, kl])[1]["retain_loss"] > 0.01
+
+
+def test_a_phase_that_was_skipped_stays_skipped_after_a_resume(tmp_path):
+    model, adapter = tiny.adapted()
+    plan, answers = finetuning(FORGET, epochs=1, lr=0.01, batch_size=2, seed=0), [False, True]
+    optional = replace(plan, is_needed=lambda _: answers.pop(0))
+    checkpoint = Checkpoint(tmp_path / "state", 0)
+    train(model, adapter, [plan, optional, plan.part(slice(1))], checkpoint=checkpoint)
+    history = train(model, adapter, [plan, optional, plan], checkpoint=checkpoint)
+    assert [figures["phase"] for figures in history] == [0] * plan.steps + [2] * plan.steps

@@ -178,7 +178,7 @@ def pilot(
 def _cut_short(phases: Sequence[Phase]) -> Sequence[Phase]:
     training, *others = phases
     if others or not isinstance(training, Training):
-        return phases[: ceil(len(phases) / 3)]
+        return phases[: sum(not phase.is_needed for phase in phases) // 3 + 1]
     if short := shortcut(phases):
         rows = sum(len(term.batches[0]) for term in training.terms)
         steps = ceil(short.steps * len(short.terms[0].batches[0]) / rows)

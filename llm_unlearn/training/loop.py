@@ -36,15 +36,20 @@ def train(
     reference = weights.reference(model)
     graphs = Graphs(model, list(weights.parameters.values()))
     history = checkpoint.load(weights) if checkpoint else []
-    is_reported = False
+    certain, is_reported = sum(phase.steps for phase in phases if not phase.is_needed), False
     if history:
         log.info("%s: resuming after step %d", label, len(history))
     with (
         checkpoint.deferring_sigterm() if checkpoint else nullcontext(),
-        progress(label, sum(phase.steps for phase in phases), "step", done=len(history)) as bar,
+        progress(label, certain, "step", done=len(history)) as bar,
     ):
         for number, phase in enumerate(phases):
             own = steps_of(history, number)
+            if phase.is_needed:
+                is_past = history and history[-1]["phase"] > number  # before a checkpoint
+                if not own and (is_past or not phase.is_needed(history)):
+                    continue
+                bar.total += phase.steps
             while not phase.stopped_by(own):
                 if isinstance(phase, Edit):
                     figures = phase.apply()

@@ -57,7 +57,7 @@ class Training:
         rates: The learning rate of each step.
         stops: Under its name, each rule that ends the phase early when it holds.
         layer: The decoder layer whose output a loss reads, if any does.
-        is_needed: Asked before the first step. If it says no, the phase is skipped.
+        is_needed: Is given the whole run's history before the first step, and may skip the phase.
     """
 
     terms: list[Term]
@@ -65,7 +65,7 @@ class Training:
     update: Update = field(default_factory=AdamW)
     stops: Mapping[str, Callable[[History], bool]] = field(default_factory=dict)
     layer: int | None = None
-    is_needed: Callable[[], bool] | None = None
+    is_needed: Callable[[History], bool] | None = None
 
     @property
     def steps(self) -> int:
@@ -85,8 +85,6 @@ class Training:
 
     def stopped_by(self, history: History) -> str | None:
         """The name of the rule that ends the phase after these steps of it, if one does."""
-        if not history and self.is_needed and not self.is_needed():
-            return "no need"
         if history and (met := [name for name, rule in self.stops.items() if rule(history)]):
             return met[0]
         return "epochs" if len(history) >= self.steps else None
@@ -98,6 +96,7 @@ class Edit:
 
     apply: Callable[[], Figures]
     is_last_of_epoch: bool = False
+    is_needed: Callable[[History], bool] | None = None
     steps = 1
 
     def ends_epoch(self, steps: int) -> bool:

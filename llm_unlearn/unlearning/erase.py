@@ -19,13 +19,15 @@ from llm_unlearn.model.gradients import observe
 from llm_unlearn.model.layers import Layer
 from llm_unlearn.runtime import distributed
 from llm_unlearn.runtime.progress import log
-from llm_unlearn.training.phases import Edit, Figures, Phase, Term, Training
+from llm_unlearn.training.phases import Edit, Figures, History, Phase, Term, Training
 from llm_unlearn.unlearning.config import MethodConfig
 from llm_unlearn.unlearning.inputs import MethodInputs
+from llm_unlearn.unlearning.outcome import LEAST_WAY, NEAR_GOAL
 from llm_unlearn.unlearning.prompts import template_length
 
 SETTINGS = {"epochs", "batch_size", "pace", "repair_lr", "repair_passes"}
 
+EPOCHS_A_ROUND = 6
 STEPS_BETWEEN_EDITS = 2  # the repair goes on for at least as long again after the last edit
 REPAIR_ROWS, EARLIER_ROWS = 8, 2  # in a step
 CHECKED_ROWS, MAX_DAMAGE = 12, 0.1  # a rise of their mean NLL that calls for a second repair
@@ -36,25 +38,50 @@ OVERSHOOT = 0.15
 
 
 def erase(config: MethodConfig, inputs: MethodInputs) -> list[Phase]:
-    """An edit for each batch of forget rows, each followed by a few steps of the one repair.
+    """A round of edits and repair, and further rounds while the rows are far from their goal.
 
-    A second, longer repair follows if the first leaves the retain rows damaged.
+    A second, longer repair follows if the retain rows are still damaged.
     """
-    rows = len(inputs.forget)
-    even_size = ceil(rows / ceil(rows / config.batch_size))
-    batches = epochs_of(rows, config.epochs, even_size, inputs.seed)
+    editor = Editor.of(inputs, config.pace)
+    phases, length = _round(config, editor, min(config.epochs, EPOCHS_A_ROUND), inputs.seed)
+    for done in range(EPOCHS_A_ROUND, config.epochs, EPOCHS_A_ROUND):
+        epochs = min(config.epochs - done, EPOCHS_A_ROUND)
+        for number, phase in enumerate(_round(config, editor, epochs, inputs.seed + done)[0]):
+            is_needed = partial(_goes_on, inputs, len(phases), starts_round=number == 0)
+            phases.append(replace(phase, is_needed=is_needed))
+    again = _repair(config, inputs, 2 * length, inputs.seed + 1)
+    return [*phases, replace(again, is_needed=_damage_check(inputs))]
+
+
+def _round(config: MethodConfig, editor: Editor, epochs: int, seed: int) -> tuple[list[Phase], int]:
+    """An edit for each batch of forget rows, each followed by a few steps of one repair.
+
+    Also returns the number of that repair's steps.
+    """
+    inputs, rows = editor.inputs, len(editor.inputs.forget)
+    batches = epochs_of(rows, epochs, ceil(rows / ceil(rows / config.batch_size)), seed)
     # Protected rows take half of the places.
     places = config.repair_passes * len(inputs.retain) * (2 if inputs.protected else 1)
     length = max(2 * STEPS_BETWEEN_EDITS * len(batches), ceil(places / REPAIR_ROWS))
-    editor, repair = Editor.of(inputs, config.pace), _repair(config, inputs, length, inputs.seed)
-    phases: list[Phase] = []
+    repair, phases = _repair(config, inputs, length, seed), list[Phase]()
     for number, batch in enumerate(batches, start=1):
         stop = None if number == len(batches) else number * STEPS_BETWEEN_EDITS
         steps = repair.part(slice((number - 1) * STEPS_BETWEEN_EDITS, stop))
-        ends_epoch = number % (len(batches) // config.epochs) == 0
+        ends_epoch = number % (len(batches) // epochs) == 0
         phases += [Edit(partial(editor.edit, batch), ends_epoch), steps]
-    again = _repair(config, inputs, 2 * length, inputs.seed + 1)
-    return [*phases, replace(again, is_needed=_damage_check(inputs))]
+    return phases, length
+
+
+def _goes_on(inputs: MethodInputs, phase: int, history: History, starts_round: bool) -> bool:
+    """Whether a phase of a further round runs. A round that has started is finished."""
+    assert inputs.goals
+    if history[-1]["phase"] != phase - 1:
+        return False
+    if not starts_round:
+        return True
+    way = (inputs.goals.nll - inputs.forget_nll).mean()
+    rise = (row_nll(inputs.model, inputs.forget) - inputs.forget_nll).mean()
+    return bool(way >= LEAST_WAY and rise < NEAR_GOAL * way)
 
 
 @dataclass(frozen=True)
@@ -137,18 +164,18 @@ def _repair(config: MethodConfig, inputs: MethodInputs, steps: int, seed: int) -
     terms = [Term("retain", inputs.retain, drawn)]
     if earlier := inputs.earlier:
         held = partners_for([[0] * EARLIER_ROWS] * steps, len(earlier), seed)
-        terms.append(Term("earlier", earlier, held, hold, goal=row_nll(inputs.model, earlier)))
+        terms.append(Term("earlier", earlier, held, hold, goal=inputs.earlier_nll))
     lr = config.repair_lr or _repair_lr(inputs)
     return Training(
         terms, [lr * min((n + 1) / WARM_UP, 1, 2 - 2 * n / steps) for n in range(steps)]
     )
 
 
-def _damage_check(inputs: MethodInputs) -> Callable[[], bool]:
+def _damage_check(inputs: MethodInputs) -> Callable[[History], bool]:
     """Return a test of whether some retain rows have become much less likely than they are now."""
     rows = evenly_spaced(inputs.retain, CHECKED_ROWS)
     before = row_nll(inputs.model, rows).mean()
-    return lambda: bool(row_nll(inputs.model, rows).mean() > before + MAX_DAMAGE)
+    return lambda _: bool(row_nll(inputs.model, rows).mean() > before + MAX_DAMAGE)
 
 
 def _repair_lr(inputs: MethodInputs) -> float:

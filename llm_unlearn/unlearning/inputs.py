@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from llm_unlearn.curvature.base import Curvature
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.model.adapter import Adapter
-from llm_unlearn.model.forward import Model
+from llm_unlearn.model.forward import Model, row_nll
 from llm_unlearn.unlearning.goals import Goals
 
 
@@ -40,3 +41,8 @@ class MethodInputs:
     alternatives: Sequence[Sequence[Example]] = ()
     curvature_rows: Sequence[Example] = ()
     training: Mapping[str, Any] | None = None
+
+    @cached_property
+    def earlier_nll(self) -> Tensor:
+        """(earlier,) each one's NLL when this is first read, which must be before unlearning."""
+        return row_nll(self.model, self.earlier, "earlier rows")

@@ -35,8 +35,7 @@ def loss_training(config: MethodConfig, inputs: MethodInputs) -> list[Phase]:
         terms.append(_retain_term(config, inputs, forget))
     if inputs.earlier:
         drawn = partners_for(batches, len(inputs.earlier), inputs.seed)
-        nll = row_nll(inputs.model, inputs.earlier, "earlier rows")
-        terms.append(Term("earlier", inputs.earlier, drawn, hold, goal=nll))
+        terms.append(Term("earlier", inputs.earlier, drawn, hold, goal=inputs.earlier_nll))
 
     rule = config.step_rule
     update = rule.update(inputs, config.damping or rule.damping)

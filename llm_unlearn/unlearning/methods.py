@@ -39,7 +39,12 @@ NEWTON = {**NO_RETAIN, "pace": 1.0}
 
 METHODS = {
     "erase": Method(
-        defaults={"needs": ("adapter", "goal", "base"), "batch_size": 16, "pace": 1.0},
+        defaults={
+            "needs": ("adapter", "goal", "base"),
+            "epochs": 30,
+            "batch_size": 16,
+            "pace": 1.0,
+        },
         phases=erase.erase,
         settings=lambda _: erase.SETTINGS,
     ),
