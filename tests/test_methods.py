@@ -169,8 +169,8 @@ def test_protected_rows_take_half_of_the_places_and_less_damage(world, unlearn):
     [
         ("npo", "protect.ids=[99]", "'99', are not retain rows"),
         ("npo", "unlearn.steps=natural", "destroys the model"),
-        ("ceu", "protect.ids=[1]", "cannot protect any"),
-        ("ceu", "unlearn.damage_budget=0.1", "sees no retain rows"),
+        ("undial", "protect.ids=[1]", "cannot protect any"),
+        ("undial", "unlearn.damage_budget=0.1", "sees no retain rows"),
         ("altpo", "seed=0", "lacks text in the column alternative_answer"),
     ],
 )

@@ -20,7 +20,6 @@ from llm_unlearn.store.ledger import Ledger
 from llm_unlearn.store.steps import Workspace, require_replaceable
 from llm_unlearn.training.phases import Phase, Training, steps_of
 from llm_unlearn.unlearning.config import MethodConfig
-from llm_unlearn.unlearning.erase import EPOCHS_A_ROUND
 from llm_unlearn.unlearning.outcome import Outcome, holds_good_result
 from llm_unlearn.unlearning.protection import forecast_rows, named_rows
 from llm_unlearn.unlearning.record import request_record
@@ -144,7 +143,7 @@ def _advise_on_erase(runner: MethodRunner, config: MethodConfig, phases: Sequenc
         return
     certain = [phase for phase in phases if isinstance(phase, Training) and not phase.is_needed]
     repaired = sum(len(batch) for x in certain for term in x.terms for batch in term.batches)
-    cost = repaired + EDIT_COST * min(config.epochs, EPOCHS_A_ROUND) * len(request.forget)
+    cost = repaired + EDIT_COST * config.epochs * len(request.forget)
     if settings["epochs"] * len(request.retain) <= cost:
         log.warning("On so few rows, --method retrain costs no more than erase, and is exact.")
 

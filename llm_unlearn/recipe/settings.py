@@ -265,6 +265,8 @@ class MethodSettings(Section):
     """The learning rate of `erase`'s repair, which is otherwise taken from the adapter's size."""
     repair_passes: NonNegativeFloat | None = None
     """The fewest passes over the retain rows that `erase`'s repair makes: 1."""
+    rounds: PositiveInt | None = None
+    """Most rounds of `erase`, each of `epochs` passes: 5, or 1 if you set `epochs`."""
     until_forgotten: bool | None = None
     """Leave each row alone once it looks unseen, and stop when nearly all do."""
     forget_tolerance: NonNegativeFloat | None = None

@@ -57,6 +57,7 @@ class MethodConfig:
     diverged_nll: float | None = None
     repair_lr: float | None = None
     repair_passes: float = 1.0
+    rounds: int = 1
 
     def phases(self, inputs: MethodInputs) -> list[Phase]:
         return self.build(self, inputs)

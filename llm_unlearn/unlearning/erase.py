@@ -25,9 +25,8 @@ from llm_unlearn.unlearning.inputs import MethodInputs
 from llm_unlearn.unlearning.outcome import LEAST_WAY, NEAR_GOAL
 from llm_unlearn.unlearning.prompts import template_length
 
-SETTINGS = {"epochs", "batch_size", "pace", "repair_lr", "repair_passes"}
+SETTINGS = {"epochs", "batch_size", "pace", "repair_lr", "repair_passes", "rounds"}
 
-EPOCHS_A_ROUND = 6
 STEPS_BETWEEN_EDITS = 2  # the repair goes on for at least as long again after the last edit
 REPAIR_ROWS, EARLIER_ROWS = 8, 2  # in a step
 CHECKED_ROWS, MAX_DAMAGE = 12, 0.1  # a rise of their mean NLL that calls for a second repair
@@ -43,23 +42,22 @@ def erase(config: MethodConfig, inputs: MethodInputs) -> list[Phase]:
     A second, longer repair follows if the retain rows are still damaged.
     """
     editor = Editor.of(inputs, config.pace)
-    phases, length = _round(config, editor, min(config.epochs, EPOCHS_A_ROUND), inputs.seed)
-    for done in range(EPOCHS_A_ROUND, config.epochs, EPOCHS_A_ROUND):
-        epochs = min(config.epochs - done, EPOCHS_A_ROUND)
-        for number, phase in enumerate(_round(config, editor, epochs, inputs.seed + done)[0]):
+    phases, length = _round(config, editor, inputs.seed)
+    for later in range(1, config.rounds):
+        for number, phase in enumerate(_round(config, editor, inputs.seed + 1 + later)[0]):
             is_needed = partial(_goes_on, inputs, len(phases), starts_round=number == 0)
             phases.append(replace(phase, is_needed=is_needed))
     again = _repair(config, inputs, 2 * length, inputs.seed + 1)
     return [*phases, replace(again, is_needed=_damage_check(inputs))]
 
 
-def _round(config: MethodConfig, editor: Editor, epochs: int, seed: int) -> tuple[list[Phase], int]:
+def _round(config: MethodConfig, editor: Editor, seed: int) -> tuple[list[Phase], int]:
     """An edit for each batch of forget rows, each followed by a few steps of one repair.
 
     Also returns the number of that repair's steps.
     """
     inputs, rows = editor.inputs, len(editor.inputs.forget)
-    batches = epochs_of(rows, epochs, ceil(rows / ceil(rows / config.batch_size)), seed)
+    batches = epochs_of(rows, config.epochs, ceil(rows / ceil(rows / config.batch_size)), seed)
     # Protected rows take half of the places.
     places = config.repair_passes * len(inputs.retain) * (2 if inputs.protected else 1)
     length = max(2 * STEPS_BETWEEN_EDITS * len(batches), ceil(places / REPAIR_ROWS))
@@ -67,7 +65,7 @@ def _round(config: MethodConfig, editor: Editor, epochs: int, seed: int) -> tupl
     for number, batch in enumerate(batches, start=1):
         stop = None if number == len(batches) else number * STEPS_BETWEEN_EDITS
         steps = repair.part(slice((number - 1) * STEPS_BETWEEN_EDITS, stop))
-        ends_epoch = number % (len(batches) // epochs) == 0
+        ends_epoch = number % (len(batches) // config.epochs) == 0
         phases += [Edit(partial(editor.edit, batch), ends_epoch), steps]
     return phases, length
 

@@ -36,12 +36,14 @@ class Method:
 LOSSES = "llm_unlearn.methods.losses"
 NO_RETAIN = {"retain_loss": "none"}
 NEWTON = {**NO_RETAIN, "pace": 1.0}
+# DPO's loss sums over an answer's tokens, where the retain loss takes their mean.
+AGAINST_REFUSING_ALL = {"retain_weight": 30.0, "retain_ratio": 2, "loss_args": {"beta": 0.05}}
 
 METHODS = {
     "erase": Method(
         defaults={
             "needs": ("adapter", "goal", "base"),
-            "epochs": 30,
+            "rounds": 5,
             "batch_size": 16,
             "pace": 1.0,
         },
@@ -60,13 +62,13 @@ METHODS = {
     "graddiff_kl": Method(f"{LOSSES}:ascent", {"retain_loss": "kl"}),
     "npo": Method(f"{LOSSES}:npo"),
     "simnpo": Method(f"{LOSSES}:simnpo"),
-    "dpo": Method(f"{LOSSES}:dpo", {"lr": 4e-4, "prefers_refusals": True}),
+    "dpo": Method(f"{LOSSES}:dpo", {"lr": 4e-4, "prefers_refusals": True, **AGAINST_REFUSING_ALL}),
     "altpo": Method(f"{LOSSES}:dpo"),
     "wga": Method(f"{LOSSES}:wga"),
     "satimp": Method(f"{LOSSES}:satimp", {"lr": 4e-4}),
     "undial": Method(f"{LOSSES}:undial", NO_RETAIN),
-    "ceu": Method(f"{LOSSES}:ceu", {**NO_RETAIN, "lr": 5e-5}),
-    "rmu": Method(f"{LOSSES}:rmu", {"retain_loss": "drift"}),
+    "ceu": Method(f"{LOSSES}:ceu"),
+    "rmu": Method(f"{LOSSES}:rmu", {"retain_loss": "drift", "lr": 1e-3, "retain_weight": 3.0}),
     "pdu": Method(f"{LOSSES}:pdu", {"retain_weight": 100.0, "dual_rate": 5.0}),
     "projgd": Method(f"{LOSSES}:ascent", {**NO_RETAIN, "steps": "projected"}),
     "newton": Method(f"{LOSSES}:ascent", {**NEWTON, "steps": "newton"}),
@@ -102,9 +104,13 @@ def configure(name: str, section: UnlearnSettings, trains_all: bool = False) -> 
         config = replace(config, lr=config.lr * FULL_LR / MethodConfig.lr)
     if method.loss is None:  # settings that are meant for other methods must not reach it
         own = {key: value for key, value in given.items() if key in method.settings(config)}
-        return MethodConfig(label, method.phases, **{**method.defaults, **own})
+        fixed = {"rounds": 1} if "epochs" in own else {}  # a stated length is kept
+        return MethodConfig(label, method.phases, **{**method.defaults, **fixed, **own})
     loss = import_loss(method.loss)
-    return _checked(replace(config, loss=loss, loss_args=_loss_args(loss, for_loss)), method)
+    return _checked(
+        replace(config, loss=loss, loss_args=_loss_args(loss, {**config.loss_args, **for_loss})),
+        method,
+    )
 
 
 def _loss_args(loss: Callable, given: Mapping[str, Any]) -> dict[str, Any]:
