@@ -104,7 +104,8 @@ def audit_step(
         require_room(loader, "an audit")
         for other in filter(None, [*references, before]):
             loader.require_comparable(other, data.rows["forget"] + data.rows["retain"])
-            other.frozen(merge=False)  # so that a broken one is refused before the slow work
+        for reference in references:
+            reference.frozen(merge=False)  # so that a broken one is refused before the slow work
         # Unlearning makes the rows look unknown in the right format, so ask the model before it.
         known = before or loader
         require_known_format(known, known.frozen(), data.rows["forget"], data.rows["retain"])

@@ -63,7 +63,6 @@ class QuantizedLinear(nn.Linear):
 
     @property
     def weight(self) -> nn.Parameter:  # type: ignore[override]
-
         if isinstance(self._state, Tensor):
             return nn.Parameter((self._packed * self._state).to(self._dtype), False)
         with torch._C.DisableTorchFunction():  # so that nothing upcasts the packed numbers

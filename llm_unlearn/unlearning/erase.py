@@ -41,21 +41,20 @@ def erase(config: MethodConfig, inputs: MethodInputs) -> list[Phase]:
 
     A second, longer repair follows if the retain rows are still damaged.
     """
+    config = replace(config, repair_lr=config.repair_lr or _repair_lr(inputs))
     editor = Editor.of(inputs, config.pace)
-    phases, length = _round(config, editor, inputs.seed)
+    phases = _round(config, editor, inputs.seed)
+    length = sum(phase.steps for phase in phases if isinstance(phase, Training))
     for later in range(1, config.rounds):
-        for number, phase in enumerate(_round(config, editor, inputs.seed + 1 + later)[0]):
+        for number, phase in enumerate(_round(config, editor, inputs.seed + 1 + later)):
             is_needed = partial(_goes_on, inputs, len(phases), starts_round=number == 0)
             phases.append(replace(phase, is_needed=is_needed))
     again = _repair(config, inputs, 2 * length, inputs.seed + 1)
     return [*phases, replace(again, is_needed=_damage_check(inputs))]
 
 
-def _round(config: MethodConfig, editor: Editor, seed: int) -> tuple[list[Phase], int]:
-    """An edit for each batch of forget rows, each followed by a few steps of one repair.
-
-    Also returns the number of that repair's steps.
-    """
+def _round(config: MethodConfig, editor: Editor, seed: int) -> list[Phase]:
+    """An edit for each batch of forget rows, each followed by a few steps of one repair."""
     inputs, rows = editor.inputs, len(editor.inputs.forget)
     batches = epochs_of(rows, config.epochs, ceil(rows / ceil(rows / config.batch_size)), seed)
     # Protected rows take half of the places.
@@ -67,7 +66,7 @@ def _round(config: MethodConfig, editor: Editor, seed: int) -> tuple[list[Phase]
         steps = repair.part(slice((number - 1) * STEPS_BETWEEN_EDITS, stop))
         ends_epoch = number % (len(batches) // config.epochs) == 0
         phases += [Edit(partial(editor.edit, batch), ends_epoch), steps]
-    return phases, length
+    return phases
 
 
 def _goes_on(inputs: MethodInputs, phase: int, history: History, starts_round: bool) -> bool:
@@ -163,7 +162,8 @@ def _repair(config: MethodConfig, inputs: MethodInputs, steps: int, seed: int) -
     if earlier := inputs.earlier:
         held = partners_for([[0] * EARLIER_ROWS] * steps, len(earlier), seed)
         terms.append(Term("earlier", earlier, held, hold, goal=inputs.earlier_nll))
-    lr = config.repair_lr or _repair_lr(inputs)
+    lr = config.repair_lr
+    assert lr is not None
     return Training(
         terms, [lr * min((n + 1) / WARM_UP, 1, 2 - 2 * n / steps) for n in range(steps)]
     )
