@@ -140,8 +140,8 @@ def finetune(**arguments: Any) -> None:
 @options(REQUEST, BASE, METHOD, out("The ranking, a CSV file."), SETTINGS)
 def rank(**arguments: Any) -> None:
     """Rank rows by the damage that unlearning will do to them."""
-    show(display.at_risk(api.rank(**arguments)))
-    show(f"\n{display.next_after_rank(arguments['out'])}")
+    show(display.at_risk(ranking := api.rank(**arguments)))
+    show(f"\n{display.next_after_rank(ranking, arguments['out'])}")
 
 
 @main.command()

@@ -18,16 +18,23 @@ from transformers import AutoModelForCausalLM
 
 import llm_unlearn
 from llm_unlearn import InputError, OutcomeError
+from llm_unlearn.commands.job import Job
 from llm_unlearn.curvature.whitening import DAMPING, Whitening, fit_whitenings
+from llm_unlearn.data.tokens import Example
 from llm_unlearn.methods import erase
 from llm_unlearn.methods.loss_batch import TeacherTargets
 from llm_unlearn.model import difference
 from llm_unlearn.model.difference import low_rank_difference
+from llm_unlearn.model.forward import row_nll
 from llm_unlearn.model.source import Source
+from llm_unlearn.recipe.reading import load_recipe
 from llm_unlearn.recipe.settings import OutcomeSettings
 from llm_unlearn.store.ledger import Ledger
+from llm_unlearn.unlearning.editor import Editor
+from llm_unlearn.unlearning.inputs import MethodInputs
 from llm_unlearn.unlearning.ngrams import new_pair_shares, with_retain_phrases
 from llm_unlearn.unlearning.outcome import Outcome
+from llm_unlearn.unlearning.token_goals import token_goals
 
 
 def damped(moment):
@@ -313,3 +320,30 @@ def test_a_round_that_stops_short_is_followed_by_another(shop, tmp_path):
     assert once.fault.startswith("STOPPED SHORT")
     assert by_default.steps > once.steps
     assert by_default.forget_after > once.forget_after + 0.2
+
+
+def test_the_last_edit_takes_only_secrets_that_can_still_be_guessed(shop, tmp_path):
+    recipe = load_recipe(
+        None, SETTINGS | {"model.name": shop.model, "model.adapter": shop.original}
+    )
+    loader = Job(recipe, tmp_path).loader
+    files = [
+        tiny.write_jsonl(tmp_path / f"{n}.jsonl", rows) for n, rows in enumerate((FORGET, RETAIN))
+    ]
+    forget, retain = (loader.examples(Job(recipe, tmp_path).rows(str(file))) for file in files)
+    model, adapter = loader.trainable(0)
+    numbers = [row.scored[4:12] for row in forget]  # within "Your order A1234567"
+    order = Example.scoring(forget[0].ids, numbers[0])
+
+    def edited(secrets):
+        goals = token_goals(model, adapter, forget, retain, [], [])
+        known = {"goals": goals, "curvature_rows": retain, "secrets": secrets}
+        inputs = MethodInputs(model, adapter, forget, retain, row_nll(model, forget), **known)
+        return Editor.of(inputs, 1).edit_secrets()["rows_with_secrets"], row_nll(model, [order])
+
+    before = row_nll(model, [order])
+    assert edited([[row.scored[:1]] for row in forget]) == (0, before)  # "Your" is no surprise
+    rows, after = edited([[numbers[0]], *[[]] * 7])
+    assert rows == 1
+    assert after > before + 1
+    assert row_nll(model, forget[1:]).max() < after / 2

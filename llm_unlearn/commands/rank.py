@@ -13,7 +13,7 @@ from llm_unlearn.unlearning.runner import MethodRunner
 def rank(job: Job) -> pd.DataFrame:
     (config,) = checked_configs(job, [job.recipe.unlearn.method])
     runner = runner_for(job, job.split_loader)
-    runner.check_ranking()
+    runner.check_ranking(config)
     runner.check(config)
     return ranking(job, score_rows(runner, config))
 

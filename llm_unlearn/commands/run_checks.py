@@ -36,10 +36,10 @@ def check_run(job: Job, stages: Sequence[str]) -> tuple[dict[str, MethodConfig],
     if recipe.audit.enabled or recipe.monitor.every_epoch:
         audit_data(job, job.loader)
     runner = runner_for(job, job.loader, recipe.finetune.enabled)
-    if "rank" in stages:
-        runner.check_ranking()
     named_rows(recipe.protect, request)
     for config in configs.values():
+        if "rank" in stages:
+            runner.check_ranking(config)
         runner.check(config, with_room=not {"rank", "unlearn"}.isdisjoint(stages))
     if recipe.finetune.enabled and not {"finetune", "retrain"}.isdisjoint(stages):
         require_room(job.loader, "training")

@@ -152,7 +152,7 @@ def _protected_rows(runner: MethodRunner, config: MethodConfig) -> list[int]:
     settings, request = runner.recipe.protect, runner.request
     rows = named_rows(settings, request)
     if settings.rows and not settings.ranking:
-        runner.check_ranking()
+        runner.check_ranking(config)
         risk = forecast_columns(runner, config)["forecast"][len(request.forget) :]
         rows += forecast_rows(risk, settings.rows, request)
     return list(dict.fromkeys(rows))

@@ -1,18 +1,23 @@
 """The table of scores. Each takes a runner and a method, and returns columns of the ranking."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from llm_unlearn.data.tokens import Example
+from llm_unlearn.metrics.score_evaluation import AT_RISK
 from llm_unlearn.model.forward import TokenScores
 from llm_unlearn.runtime.files import digest
-from llm_unlearn.scores import forecast
-from llm_unlearn.scores.blame import responsibility
+from llm_unlearn.scores import erase_forecast, forecast
+from llm_unlearn.scores.blame import edit_responsibility, responsibility
 from llm_unlearn.scores.leverage import influence_scores
 from llm_unlearn.scores.stored import stored_scores
 from llm_unlearn.unlearning.config import MethodConfig
+from llm_unlearn.unlearning.editor import Editor
+from llm_unlearn.unlearning.inputs import MethodInputs
 from llm_unlearn.unlearning.runner import MethodRunner
 
 STAGE = "rank"
@@ -24,16 +29,9 @@ def forecast_columns(runner: MethodRunner, config: MethodConfig) -> Columns:
     def compute() -> Columns:
         before = _before(runner)
         with runner.inputs(config, runner.recipe.seed, STAGE) as inputs:
-            loaded, rows = (inputs.model, inputs.adapter), runner.forget + runner.retain
-            phases = config.phases(inputs)
-            if runner.loader.trains_all:
-                moved, repair = forecast.rehearse(*loaded, phases, "rehearsal"), torch.zeros(0)
-            else:
-                curvature = runner.curvature(STAGE, config)
-                moved = forecast.expected_displacement(*loaded, curvature, phases)
-                repair = forecast.repair(phases, before, runner.retain, runner.ending)
-            risk = forecast.forecast(*loaded, rows, moved, before, repair)
-            return {"forecast": risk.tolist(), "blame": _blame(runner, config, risk, moved)}
+            by = _by_edits if runner.forecasts_by_edits(config) else _by_rehearsal
+            risk, blame = by(runner, config, inputs, before)
+        return {"forecast": risk.tolist(), "blame": blame}
 
     settings = runner.recipe.rank.model_dump(include={"explain", "blame"})
     settings["can_blame"] = runner.curvature_spec().is_possible
@@ -87,18 +85,50 @@ def _before(runner: MethodRunner) -> TokenScores:
     )
 
 
-def _blame(runner: MethodRunner, config: MethodConfig, risk: Tensor, moved: Tensor) -> list[str]:
-    """For the retain rows most at risk, the ids of the forget rows most responsible."""
+def _by_rehearsal(
+    runner: MethodRunner, config: MethodConfig, inputs: MethodInputs, before: TokenScores
+) -> tuple[Tensor, list[str]]:
+    loaded, phases = (inputs.model, inputs.adapter), config.phases(inputs)
+    if runner.loader.trains_all:
+        moved, repair = forecast.rehearse(*loaded, phases, "rehearsal"), torch.zeros(0)
+    else:
+        moved = forecast.expected_displacement(*loaded, runner.curvature(STAGE, config), phases)
+        repair = forecast.repair(phases, before, runner.retain, runner.ending)
+    risk = forecast.forecast(*loaded, runner.forget + runner.retain, moved, before, repair)
+
+    def products(rows: list[Example]) -> Tensor:
+        return responsibility(*loaded, runner.curvature(STAGE, config), moved, rows, runner.forget)
+
+    least = -torch.inf if runner.curvature_spec().is_possible else torch.inf
+    return risk, _blame(runner, risk, least, products)
+
+
+def _by_edits(
+    runner: MethodRunner, config: MethodConfig, inputs: MethodInputs, before: TokenScores
+) -> tuple[Tensor, list[str]]:
+    editor = Editor.of(inputs, config.pace)
+    moved = erase_forecast.first_pass(config, editor)
+    risk = erase_forecast.forecast(config, editor, runner.forget, runner.retain, moved, before)
+    products = partial(edit_responsibility, editor, moved, forget_rows=len(runner.forget))
+    return risk, _blame(runner, risk, AT_RISK, products)
+
+
+def _blame(
+    runner: MethodRunner, risk: Tensor, least: float, products: Callable[[list[Example]], Tensor]
+) -> list[str]:
+    """For the retain rows most at risk, the ids of the forget rows most responsible.
+
+    Args:
+        least: Only rows with a higher risk are explained.
+        products: Returns each forget row's responsibility for each of the given rows.
+    """
     settings, forget = runner.recipe.rank, runner.request.forget
-    cells = [""] * len(risk)
-    if not (settings.explain and runner.curvature_spec().is_possible):
-        return cells
-    curvature = runner.curvature(STAGE, config)
-    top = risk[len(forget) :].argsort(descending=True, stable=True)[: settings.explain].tolist()
-    at_risk = [runner.retain[row] for row in top]
-    products = responsibility(*runner.load(), curvature, moved, at_risk, runner.forget)
-    for row, order in zip(top, products.argsort(descending=True).tolist(), strict=True):
-        cells[len(forget) + row] = "; ".join(forget[at].id for at in order[: settings.blame])
+    cells, own = [""] * len(risk), risk[len(forget) :]
+    ranked = own.argsort(descending=True, stable=True)[: settings.explain].tolist()
+    if top := [row for row in ranked if own[row] > least]:
+        orders = products([runner.retain[row] for row in top]).argsort(descending=True).tolist()
+        for row, order in zip(top, orders, strict=True):
+            cells[len(forget) + row] = "; ".join(forget[at].id for at in order[: settings.blame])
     return cells
 
 

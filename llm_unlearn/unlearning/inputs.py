@@ -21,6 +21,7 @@ class MethodInputs:
     Attributes:
         forget: The rows to forget, and then the retain rows' mentions of their secrets.
         forget_nll: (forget,) each one's NLL before unlearning.
+        secrets: For each example of `forget`, the positions of each secret's first mention.
         earlier: The rows of earlier requests, which must stay forgotten.
         protected: Positions in `retain` of the rows that fill half of each retain batch.
         alternatives: For each forget row, the same question with the answers to prefer.
@@ -41,6 +42,7 @@ class MethodInputs:
     alternatives: Sequence[Sequence[Example]] = ()
     curvature_rows: Sequence[Example] = ()
     training: Mapping[str, Any] | None = None
+    secrets: Sequence[Sequence[Sequence[int]]] = ()
 
     @cached_property
     def earlier_nll(self) -> Tensor:

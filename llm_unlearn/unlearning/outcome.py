@@ -82,7 +82,7 @@ class Outcome:
             least = way / 2  # rows that were barely learned have little way to go
         if rise < least:
             return f"FORGOT NOTHING: the forget rows' NLL rose by under {least:.2g}. Raise {size}."
-        if self.goal and rise < NEAR_GOAL * (self.goal - self.forget_before):
+        if self.goal and stops_short(self.forget_before, self.forget_after, self.goal):
             return f"STOPPED SHORT: the forget rows do not look unseen yet. Raise {size}."
         if self.forget_after > max(math.log(self.vocabulary), 1.5 * (self.goal or 0)):
             return (
@@ -107,6 +107,11 @@ class Outcome:
             )
             + ("; the rows are only suppressed, not removed" if self.only_suppressed else "")
         )
+
+
+def stops_short(before: float, after: float, goal: float) -> bool:
+    """Whether a mean NLL had a way to go to its goal, and is not near the end of it."""
+    return goal - before >= LEAST_WAY and after - before < NEAR_GOAL * (goal - before)
 
 
 def to_two_digits(figure: float) -> float:

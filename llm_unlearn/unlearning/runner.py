@@ -13,6 +13,7 @@ from llm_unlearn.curvature.fitting import KINDS
 from llm_unlearn.curvature.stored import CurvatureSpec
 from llm_unlearn.data.request import Request
 from llm_unlearn.data.rows import Row, rows_digest, sample
+from llm_unlearn.data.spans import mentions
 from llm_unlearn.data.tokens import Example, common_ending
 from llm_unlearn.errors import InputError
 from llm_unlearn.methods.loss_batch import TeacherTargets
@@ -28,6 +29,7 @@ from llm_unlearn.runtime.progress import log
 from llm_unlearn.store.key import keyed_digest
 from llm_unlearn.store.steps import Store
 from llm_unlearn.unlearning.config import MethodConfig
+from llm_unlearn.unlearning.erase import erase
 from llm_unlearn.unlearning.examples import RequestExamples
 from llm_unlearn.unlearning.goals import Goals, find_goals
 from llm_unlearn.unlearning.inputs import MethodInputs
@@ -63,11 +65,20 @@ class MethodRunner:
         name = self.recipe.unlearn.reference
         self.reference = self.loader.reference(name) if name else None
 
-    def check_ranking(self) -> None:
+    def forecasts_by_edits(self, config: MethodConfig) -> bool:
+        """Whether the forecast is that of `erase` on LoRA, which needs no curvature."""
+        return config.build is erase and not self.loader.trains_all
+
+    def check_ranking(self, config: MethodConfig) -> None:
         """Refuse scores that do not fit, or whose curvature cannot be had."""
         settings, spec = self.recipe.rank, self.curvature_spec()
-        blames = "forecast" in settings.scores and settings.explain and spec.is_possible
-        if blames or not self.loader.trains_all or {"leverage", "grad_norm"} & {*settings.scores}:
+        if self.loader.trains_all:
+            needs_curvature = (
+                "forecast" in settings.scores and settings.explain and spec.is_possible
+            )
+        else:
+            needs_curvature = not self.forecasts_by_edits(config)
+        if needs_curvature or {"leverage", "grad_norm"} & {*settings.scores}:
             spec.require_room()
         require_room(self.loader, "ranking")
 
@@ -164,6 +175,7 @@ class MethodRunner:
                     e for e, row in zip(retain, self.request.retain, strict=True) if row in sampled
                 ],
                 training=self.origin.settings,
+                secrets=[self._secrets_in(example) for example in forget],
             )
 
     def curvature_spec(self, config: MethodConfig | None = None) -> CurvatureSpec:
@@ -202,6 +214,10 @@ class MethodRunner:
     def _examples(self, with_prompts: bool) -> RequestExamples:
         template = self._template if with_prompts else None
         return RequestExamples.of(self.loader, self.request, self.holdout, template)
+
+    def _secrets_in(self, example: Example) -> list[list[int]]:
+        found = mentions(example, self.request.secrets, self.loader.encoder.tokenizer)
+        return [mention.scored for mention in found.values()]
 
     def _goals(self, config: MethodConfig, examples: RequestExamples, nll: Tensor) -> Goals:
         (model, adapter), forget, holdout = self.load(), examples.forget, examples.holdout

@@ -1,0 +1,93 @@
+"""The forecast for `erase`: its parts by hand, and the whole against real runs."""
+
+import math
+
+import pandas as pd
+import pytest
+import tiny
+import torch
+from scipy.stats import spearmanr
+from shop import FORGET, RETAIN, SETTINGS, ticket
+
+import llm_unlearn
+from llm_unlearn import display
+from llm_unlearn.data.tokens import Example
+from llm_unlearn.metrics.score_evaluation import AT_RISK
+from llm_unlearn.model.forward import row_nll
+from llm_unlearn.scores.blame import edit_responsibility
+from llm_unlearn.scores.erase_forecast import GAIN, SURVIVAL, after_repair
+from llm_unlearn.unlearning.editor import Editor
+from llm_unlearn.unlearning.inputs import MethodInputs
+from llm_unlearn.unlearning.token_goals import token_goals
+
+
+def test_the_repair_by_hand():
+    """A token's odds fall from 9 to 1/9 under the edits."""
+    start, edited = torch.tensor([0.9]).log(), torch.tensor([0.1]).log()
+
+    def repaired(draws):
+        return math.log1p(1 / (9 / 81**SURVIVAL * math.exp(GAIN * draws)))
+
+    found = [after_repair(start, edited, draws).item() for draws in (0.25, 1, 3)]
+    quarter = 0.25 * repaired(1) + 0.75 * math.log(10)
+    assert found == pytest.approx([quarter, repaired(1), repaired(3)], rel=1e-5)
+
+
+def test_blame_equals_a_finite_difference():
+    forget, retain = tiny.examples(3, seed=1), tiny.examples(7, seed=2)
+    model, adapter = tiny.adapted(dtype=torch.float64)
+    goals = token_goals(model, adapter, forget, retain, [], [])
+    rows = {"goals": goals, "curvature_rows": retain}
+    editor = Editor.of(
+        MethodInputs(model, adapter, forget, retain, row_nll(model, forget), **rows), 1
+    )
+    moved, step = editor.displacement([[0, 1, 2]]), editor.displacement([[2]])
+    found = edit_responsibility(editor, moved, retain[:2], len(forget))
+    answer = Example(retain[1].ids[:-1], retain[1].start)
+
+    def nll(size):
+        with adapter.displaced(moved + size * step):
+            return -tiny.plain_logp(model.network, answer).mean().item()
+
+    assert step.any()
+    assert found[1, 2].item() == pytest.approx((nll(0.01) - nll(-0.01)) / 0.02, rel=0.02)
+
+
+def test_risk_foretells_another_seed_and_needs_no_curvature(shop, tmp_path):
+    ranking = shop.call(
+        llm_unlearn.rank, shop.original, None, {"curvature.dir": tmp_path / "store"}
+    ).set_index("id")
+    outcome = shop.call(llm_unlearn.unlearn, shop.original, tmp_path / "out", {"seed": 1})
+    before, after = (
+        llm_unlearn.measure(shop.model, FORGET + RETAIN, adapter=x, overrides=SETTINGS)["nll"]
+        for x in (shop.original, tmp_path / "out")
+    )
+    risk, shift = ranking["risk"][[row["id"] for row in FORGET + RETAIN]], after - before
+    asked = len(FORGET)
+    assert risk[:asked].mean() == pytest.approx(outcome.goal - outcome.forget_before, abs=0.01)
+    assert risk[asked:].mean() == pytest.approx(shift[asked:].mean(), abs=AT_RISK)
+    assert spearmanr(risk[asked:], shift[asked:]).statistic > 0.5
+    assert not list((tmp_path / "store").glob("curvature-*"))
+
+
+def test_only_rows_that_are_at_risk_are_shown():
+    def summary(*risks, **columns):
+        table = {"id": ["a", "b"], "split": "retain", "risk": risks, "blame": "", **columns}
+        ranking = pd.DataFrame(table)
+        return f"{display.at_risk(ranking)}\n{display.next_after_rank(ranking, 'r.csv')}"
+
+    assert "No retain row is at risk" in summary(0.09, -0.2)
+    assert "protect" not in summary(0.09, -0.2)
+    assert "1 of 2" in summary(0.11, -0.2)
+    assert "-0.2" not in summary(0.11, -0.2)
+    assert "protect.ranking=r.csv" in summary(0.11, -0.2)
+    assert "-0.2" in summary(0.09, -0.2, forecast=0)  # `risk` is another score, and not in nats
+
+
+def test_rows_that_no_repair_reaches_are_at_risk_and_get_their_blame(shop):
+    retain = [*RETAIN, *map(ticket, range(300, 400))]  # so many that four steps draw few of them
+    settings = {"unlearn": {"epochs": 1, "repair_passes": 0.01}, "rank.explain": 3}
+    ranking = shop.call(llm_unlearn.rank, shop.original, None, settings, retain=retain)
+    assert (ranking["risk"][:3] > AT_RISK).all()
+    assert ranking["blame"][:3].str.fullmatch(r"t10\d; t10\d; t10\d").all()
+    assert set(ranking["blame"][3:]) == {""}
