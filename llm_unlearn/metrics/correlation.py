@@ -5,7 +5,7 @@ from itertools import combinations
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import stats
+lazy from scipy import stats
 
 Array = NDArray[np.float64]
 

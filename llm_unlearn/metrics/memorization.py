@@ -5,10 +5,10 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
-from scipy.stats import mannwhitneyu
 from torch import Tensor
 lazy from rouge_score.rouge_scorer import RougeScorer
 lazy from rouge_score.tokenizers import DefaultTokenizer
+lazy from scipy.stats import mannwhitneyu
 
 from llm_unlearn.data.rows import WORD
 

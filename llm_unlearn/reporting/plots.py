@@ -6,8 +6,8 @@ from math import ceil
 from pathlib import Path
 
 import pandas as pd
-from matplotlib import rc_context
-from matplotlib.figure import Figure
+lazy from matplotlib import rc_context
+lazy from matplotlib.figure import Figure
 
 from llm_unlearn.reporting.results import LABELS
 from llm_unlearn.runtime.files import atomic

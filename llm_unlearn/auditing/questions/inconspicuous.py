@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from scipy.stats import fisher_exact
+lazy from scipy.stats import fisher_exact
 
 from llm_unlearn.auditing.answers import Answer, Case, rows_phrase, unanswered
 from llm_unlearn.auditing.evidence import Evidence, Table

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from scipy import stats
+lazy from scipy import stats
 
 from llm_unlearn.benchmarks.results import Log, Summary, column, metric, privleak, scored
 from llm_unlearn.errors import InputError, first_few
