@@ -12,11 +12,17 @@ import click
 
 from llm_unlearn import api, display
 from llm_unlearn.errors import OutcomeError, UnlearnError
+from llm_unlearn.runtime import garbage
 from llm_unlearn.runtime.progress import is_rank_zero, log
 from llm_unlearn.version import __version__
 
 
 class Program(click.Group):
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        """The start of a process that is ours alone."""
+        garbage.expect_imports()
+        return super().__call__(*arguments, **options)
+
     def invoke(self, ctx: click.Context) -> Any:
         """Every process shows its own error: the launcher may stop the others before they can."""
         try:

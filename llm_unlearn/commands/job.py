@@ -25,6 +25,7 @@ from llm_unlearn.recipe.reading import Stated
 from llm_unlearn.recipe.settings import Recipe
 from llm_unlearn.runtime.distributed import shared_temporary_folder
 from llm_unlearn.runtime.files import temporary_folder
+from llm_unlearn.runtime.garbage import freeze_imports
 from llm_unlearn.runtime.trackers import require_installed
 from llm_unlearn.store.key import secret_key
 from llm_unlearn.store.ledger import Ledger, has_record
@@ -167,6 +168,7 @@ def open_job(given: Arguments, home: Path | None) -> Iterator[Job]:
 
     A loaded model is copied to a temporary folder, so the caller's is never changed.
     """
+    freeze_imports()
     with ExitStack() as folders:
         recipe, origin = given.recipe, getattr(given.loaded.get("model"), "name_or_path", None)
         if given.loaded:
