@@ -2,6 +2,7 @@ import gc
 import io
 import logging
 import os
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ import pytest
 import tiny
 import torch
 from hypothesis import settings
+from launch import Workers
 from shop import Shop
 
 import llm_unlearn
@@ -24,11 +26,23 @@ os.environ["OMP_NUM_THREADS"] = "1"
 SMALL = ["model.dtype=float32", "lora.rank=4", "lora.alpha=8"]
 
 
-@pytest.fixture(scope="session", autouse=True)
-def quick_collections():
-    """Each load of a model collects garbage, which need not walk the imported libraries."""
+def pytest_collection_modifyitems(items):
+    """Tests that share a costly fixture go to one xdist worker, so that it is built once."""
+    for item in items:
+        fixtures = item._fixtureinfo.name2fixturedefs
+        if "workers" in fixtures:
+            item.add_marker(pytest.mark.xdist_group("workers"))
+        elif any(each[-1].scope == "module" for each in fixtures.values()):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem.removeprefix("test_")))
+
+
+def pytest_runtest_setup():
+    """Each load of a model collects garbage, which need not walk what earlier tests imported."""
+    gc.collect()
     gc.freeze()
-    yield
+
+
+def pytest_sessionfinish():
     gc.unfreeze()
 
 
@@ -54,6 +68,13 @@ def world(tmp_path_factory):
     training = [*SMALL, "finetune.epochs=30", "finetune.lr=0.02", "finetune.batch_size=9"]
     llm_unlearn.finetune(world.model, world.everything, world.adapter, overrides=training)
     return world
+
+
+@pytest.fixture(scope="session")
+def workers():
+    """Two and three launched processes, by their number. Each set starts when it is first used."""
+    with closing(Workers(2)) as two, closing(Workers(3)) as three:
+        yield {2: two, 3: three}
 
 
 @pytest.fixture

@@ -68,10 +68,11 @@ def test_kill_resumes_from_the_timers_checkpoint(world, unbroken, tmp_path):
 
 # Runs a recipe in forked children, each killed just before one more of its renames.
 KILLER = """
-import itertools, os, signal, sys
-import llm_unlearn, llm_unlearn.commands.run
+import gc, itertools, os, signal, sys
+import bitsandbytes, rouge_score.rouge_scorer, llm_unlearn, llm_unlearn.commands.run
 from transformers import LlamaForCausalLM
 
+gc.freeze()  # or each child would walk, and so copy, all that has been imported
 recipe, out, *overrides = sys.argv[1:]
 renames, kills = itertools.count(), 0
 

@@ -56,12 +56,12 @@ OF_ALL = [ALL, "rank.explain=0"]
     ],
     ids=["lora-2", "lora-3", "all-2", "all-3"],
 )
-def test_a_sharded_run_equals_one_process(recipe, tmp_path, processes, settings, unseen):
+def test_a_sharded_run_equals_one_process(workers, recipe, tmp_path, processes, settings, unseen):
     one, many = tmp_path / "one", tmp_path / "many"
     arguments = ["run", recipe, "--out", many, *RUN, *settings, unseen, "model.shard=true"]
-    launched = start(processes, "-m", "llm_unlearn", *arguments)
+    workers[processes].start(*arguments)
     llm_unlearn.run(recipe, one, overrides=[*RUN, *settings])
-    finish(launched)
+    workers[processes].finish()
 
     for folder in [one / "original", *one.glob("unlearned/[!.]*")]:
         assert_same_weights(folder, many / folder.relative_to(one), 1e-4)
@@ -76,15 +76,15 @@ def test_a_sharded_run_equals_one_process(recipe, tmp_path, processes, settings,
     assert audits[1]["figures"]["model"] == pytest.approx(audits[0]["figures"]["model"], rel=1e-2)
 
 
-def test_a_model_that_cannot_pack_generates_unevenly_without_a_hang(world, tmp_path):
+def test_a_model_that_cannot_pack_generates_unevenly_without_a_hang(workers, world, tmp_path):
     model = tiny.save(tmp_path / "model", "mistral", sliding_window=6)
     rows = ["--forget", world.forget, "--retain", world.retain, "--no-strict"]
     settings = ["audit={max_new_tokens: 3, relearning_epochs: 1}", *world.overrides]
     words = ["audit", "--model", model, *rows, "--out", tmp_path / "many", *settings]
-    launched = start(2, "-m", "llm_unlearn", *words, "model.shard=true")
+    workers[2].start(*words, "model.shard=true")
     options = {"out": tmp_path / "one" / "audit", "strict": False, "overrides": settings}
     alone = llm_unlearn.audit(model, world.forget, world.retain, **options)
-    finish(launched)
+    workers[2].finish()
     sharded = json.loads((tmp_path / "many" / "audit.json").read_text())
     assert sharded["figures"]["model"] == pytest.approx(alone["figures"]["model"], rel=1e-3)
 
@@ -150,7 +150,7 @@ def test_a_result_in_the_checkpoints_precision_is_judged_as_it_is_written(world,
     assert written.mean() == pytest.approx(outcome.forget_after, abs=1e-5)
 
 
-def test_trained_biases_and_saved_modules_can_be_sharded_in_bfloat16(world, tmp_path):
+def test_trained_biases_and_saved_modules_can_be_sharded_in_bfloat16(workers, world, tmp_path):
     model = tiny.save(tmp_path / "model", "qwen2")
     config = LoraConfig(r=2, target_modules=["up_proj"], bias="all", modules_to_save=["lm_head"])
     get_peft_model(tiny.network("qwen2"), config).save_pretrained(tmp_path / "adapter")
@@ -158,7 +158,8 @@ def test_trained_biases_and_saved_modules_can_be_sharded_in_bfloat16(world, tmp_
     words = ["unlearn", "--model", model, "--adapter", tmp_path / "adapter", "--method", "npo"]
     words += ["--forget", world.forget, "--retain", one, "--out", tmp_path / "out", "--no-strict"]
     settings = ["model={shard: true, dtype: bfloat16}", "unlearn.epochs=1"]
-    finish(start(2, "-m", "llm_unlearn", *words, *settings))
+    workers[2].start(*words, *settings)
+    workers[2].finish()
     weights = load_file(tmp_path / "out" / "adapter_model.safetensors")
     assert next(weight for name, weight in weights.items() if "q_proj.bias" in name).any()
 

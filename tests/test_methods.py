@@ -3,7 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import tiny
@@ -47,6 +47,8 @@ def unlearn(world, tmp_path_factory):
         )
         return torch.tensor(table["nll"].tolist())
 
+    nll_before = cache(nll)
+
     def run(method, *overrides, model=world.model, adapter=world.adapter):
         out = root / "out"
         shutil.rmtree(out, ignore_errors=True)
@@ -58,7 +60,7 @@ def unlearn(world, tmp_path_factory):
         }
         outcome = llm_unlearn.unlearn(model, world.forget, world.retain, out=out, **options)
         after = nll(model, out) if adapter else nll(out, None)
-        return outcome, after - nll(model, adapter)
+        return outcome, after - nll_before(model, adapter)
 
     run.root = root
     return run

@@ -5,7 +5,7 @@ import re
 import pandas as pd
 import pytest
 import tiny
-from launch import assert_same_weights, finish, start
+from launch import assert_same_weights
 from shop import FORGET
 
 import llm_unlearn
@@ -14,16 +14,18 @@ from llm_unlearn.unlearning.outcome import Outcome
 
 
 @pytest.mark.parametrize("lora", ["true", "false"])
-def test_each_epoch_is_measured_and_kept_and_no_weight_changes(recipe, tmp_path, lora, logged):
+def test_each_epoch_is_measured_and_kept_and_no_weight_changes(
+    workers, recipe, tmp_path, lora, logged
+):
     holdout = tiny.write_jsonl(tmp_path / "holdout.jsonl", tiny.records("holdout")[:2])
     plain = [f"lora.enabled={lora}", "finetune={epochs: 2, lr: 0.002}", "unlearn.lr=0.002"]
     plain += ["unlearn.epochs=3", "audit.max_new_tokens=2", f"audit.holdout={holdout}"]
     watched = [*plain, "monitor={every_epoch: true, keep_checkpoints: true}", "model.shard=true"]
     words = ["run", recipe, "--out", tmp_path / "watched", "--stages", "finetune,unlearn", *watched]
-    launched = start(2, "-m", "llm_unlearn", *words, "trackers=[tensorboard]")
+    workers[2].start(*words, "trackers=[tensorboard]")
     stages = ["finetune", "retrain", "unlearn", "measure"]
     result = llm_unlearn.run(recipe, tmp_path / "plain", stages, overrides=plain)
-    finish(launched)
+    workers[2].finish()
 
     name, logs = "unlearned/npo-seed0", tmp_path / "watched" / "logs" / "unlearn-npo-seed0"
     assert_same_weights(tmp_path / "plain" / name, tmp_path / "watched" / name, 1e-4)
