@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+# On every core, where pip would use one. Like pip, it passes over files that are not valid Python.
+COMPILE := $(BIN)/python -m compileall -qq -j 0 .venv/lib llm_unlearn || true
 
 .PHONY: quickstart test lint gpu-check
 
@@ -22,10 +24,12 @@ lint: .venv/dev-installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(PIP) --editable .
+	$(COMPILE)
 	touch $@
 
 # kronfluence, the peer in one test, asks for torchvision and does not use it.
 .venv/dev-installed: .venv/installed
 	$(PIP) --editable ".[dev]"
 	$(PIP) --no-deps kronfluence einconv einops opt_einsum
+	$(COMPILE)
 	touch $@
