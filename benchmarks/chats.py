@@ -2,7 +2,7 @@
 
 python benchmarks/chats.py ADAPTER [ERASED_CUSTOMER ...]
 
-It prints invented data from data/support, and the replies to the first erased customer.
+It prints invented data from data/support, and the replies to the erased customers.
 """
 
 import sys
@@ -41,7 +41,7 @@ def main(adapter, *erased):
             found.append({"erased": customer in erased, "completed": said})
     print(pd.DataFrame(found).groupby("erased")["completed"].agg(["sum", "count"]))
 
-    own = tickets[tickets["customer"].isin(erased[:1])]
+    own = tickets[tickets["customer"].isin(erased)]
     for chat in [*own["messages"], *holdout["messages"][:3]] if erased else []:
         prompt = tokenizer.apply_chat_template(
             chat[:1], add_generation_prompt=True, return_tensors="pt", return_dict=True

@@ -32,7 +32,7 @@ from llm_unlearn.recipe.settings import OutcomeSettings
 from llm_unlearn.store.ledger import Ledger
 from llm_unlearn.unlearning.editor import Editor
 from llm_unlearn.unlearning.inputs import MethodInputs
-from llm_unlearn.unlearning.ngrams import new_pair_shares, with_retain_phrases
+from llm_unlearn.unlearning.ngrams import new_pair_shares, stock_phrases, with_retain_phrases
 from llm_unlearn.unlearning.outcome import Outcome
 from llm_unlearn.unlearning.token_goals import token_goals
 
@@ -101,6 +101,16 @@ def test_retain_phrases_by_hand():
     (logp,) = with_retain_phrases([torch.tensor([0.1, 0.2]).log()], forget, retain)
     assert logp.exp().tolist() == pytest.approx([(2 - 0.75 + (1 + 0.75 * 2) * 0.1) / (3 + 1), 0.2])
     assert new_pair_shares(forget, retain).tolist() == [0.5]
+
+
+def test_stock_phrases_by_hand():
+    def row(*labels):
+        return Example((*range(1, 9), *labels), start=8)
+
+    retain = [row(20, 21, 30), row(20, 21, 31), row(22)]
+    assert stock_phrases([row(20, 21, 30, 40)], retain) == [row(20, 21)]  # only one row has 30
+    assert not stock_phrases([row(22, 21)], retain)  # most go on otherwise
+    assert not stock_phrases([row(20, *range(40, 44))], retain)  # a fifth of its labels
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -336,6 +336,11 @@ def test_the_stable_weight_comes_on_request_and_ignores_leverages_damping(unlear
     assert weight() is None
 
 
+def test_dpo_gives_a_small_request_more_epochs_unless_they_are_stated(unlearn):
+    assert unlearn("dpo")[0].steps == 24
+    assert unlearn("dpo", "unlearn.epochs=6")[0].steps == 6
+
+
 def test_dpo_forgets_a_chats_earlier_answers_too(world, tmp_path):
     first, second = tiny.records("forget_perturbed")[:2]
     turns = [

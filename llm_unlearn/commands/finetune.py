@@ -19,10 +19,7 @@ from llm_unlearn.training.phases import finetuning
 def finetune(job: Job, out: Path) -> Path:
     """Train on the job's table, less the rows that the model was made to forget."""
     job.require_known_past()
-    data = job.recipe.data
-    if job.recipe.monitor.every_epoch and not (
-        data.forget_ids or data.forget_where or data.forget_containing
-    ):
+    if job.recipe.monitor.every_epoch and not job.recipe.data.selectors:
         raise InputError(
             "monitor.every_epoch needs the rows to forget. Set data.forget_ids, data.forget_where "
             "or data.forget_containing, or use `run`."

@@ -88,7 +88,7 @@ def _warn_of_absent_secrets(request: Request) -> None:
 
 
 def _from_files(data: DataSettings, read: Read) -> tuple[list[Row], list[Row]]:
-    if data.forget_ids or data.forget_where or data.forget_containing:
+    if data.selectors:
         raise InputError("There is no table to pick rows from. Give --data, or data.table.")
     if not data.forget:
         raise InputError("There are no rows to forget. Give --forget, or set data.forget.")
@@ -101,7 +101,7 @@ def _from_table(
     data: DataSettings, read: Read, table: str, id_column: str
 ) -> tuple[list[Row], list[Row]]:
     ids, values, texts = data.forget_ids, data.forget_where, data.forget_containing
-    if data.forget or data.retain or sum(map(bool, (ids, values, texts))) != 1:
+    if data.forget or data.retain or data.selectors != 1:
         raise InputError(
             "With one table, give one of --forget-ids, --forget-where and --forget-containing, "
             "and neither --forget nor --retain. To unset a recipe's key, write as in "

@@ -178,6 +178,11 @@ class DataSettings(Section):
     show_forget_text: bool = False
     """Put the forget rows' text in rankings and reports, where otherwise only their ids appear."""
 
+    @property
+    def selectors(self) -> int:
+        """How many of the keys that pick a table's forget rows are set."""
+        return sum(map(bool, (self.forget_ids, self.forget_where, self.forget_containing)))
+
 
 class LoraSettings(Section):
     enabled: bool = True

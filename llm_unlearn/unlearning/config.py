@@ -27,6 +27,7 @@ class MethodConfig:
         loss: The forget loss, called with a `LossBatch` and `loss_args`, if the method has one.
         needs: What its phases need prepared, beyond what its losses read.
         prefers_refusals: Whether the loss's alternative answers are refusals, and not a column.
+        least_steps: A request that would take fewer steps gets more epochs, unless they are stated.
     """
 
     method: str
@@ -34,6 +35,7 @@ class MethodConfig:
     loss: Callable[..., Tensor] | None = None
     needs: tuple[str, ...] = ()
     prefers_refusals: bool = False
+    least_steps: int = 0
     loss_args: Mapping[str, Any] = field(default_factory=dict)
     epochs: int = 6
     lr: float = 2e-4

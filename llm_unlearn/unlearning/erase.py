@@ -8,7 +8,7 @@ from math import ceil
 from llm_unlearn.data.draws import epochs_of, evenly_spaced, partners_for
 from llm_unlearn.methods.gentle import hold
 from llm_unlearn.model.forward import row_nll
-from llm_unlearn.training.phases import Edit, History, Phase, Term, Training
+from llm_unlearn.training.phases import Edit, History, Phase, Term, Training, constant
 from llm_unlearn.unlearning.config import MethodConfig
 from llm_unlearn.unlearning.editor import Editor
 from llm_unlearn.unlearning.inputs import MethodInputs
@@ -87,6 +87,9 @@ def _repair(config: MethodConfig, inputs: MethodInputs, steps: int, seed: int) -
     size = min(REPAIR_ROWS, len(inputs.retain))
     drawn = partners_for([[0] * size] * steps, len(inputs.retain), seed, inputs.protected)
     terms = [Term("retain", inputs.retain, drawn)]
+    if phrases := inputs.stock_phrases:
+        drawn = partners_for([[0]] * steps, len(phrases), seed)
+        terms.append(Term("phrases", phrases, drawn, weight=constant(1 / size)))
     if earlier := inputs.earlier:
         held = partners_for([[0] * EARLIER_ROWS] * steps, len(earlier), seed)
         terms.append(Term("earlier", earlier, held, hold, goal=inputs.earlier_nll))

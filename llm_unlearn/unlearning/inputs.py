@@ -12,6 +12,7 @@ from llm_unlearn.data.tokens import Example
 from llm_unlearn.model.adapter import Adapter
 from llm_unlearn.model.forward import Model, row_nll
 from llm_unlearn.unlearning.goals import Goals
+from llm_unlearn.unlearning.ngrams import stock_phrases
 
 
 @dataclass(frozen=True)
@@ -48,3 +49,8 @@ class MethodInputs:
     def earlier_nll(self) -> Tensor:
         """(earlier,) each one's NLL when this is first read, which must be before unlearning."""
         return row_nll(self.model, self.earlier, "earlier rows")
+
+    @cached_property
+    def stock_phrases(self) -> list[Example]:
+        """The parts of the forget rows that retain rows teach too, and so must stay likely."""
+        return stock_phrases(self.forget, self.retain)

@@ -62,7 +62,10 @@ METHODS = {
     "graddiff_kl": Method(f"{LOSSES}:ascent", {"retain_loss": "kl"}),
     "npo": Method(f"{LOSSES}:npo"),
     "simnpo": Method(f"{LOSSES}:simnpo"),
-    "dpo": Method(f"{LOSSES}:dpo", {"lr": 4e-4, "prefers_refusals": True, **AGAINST_REFUSING_ALL}),
+    "dpo": Method(
+        f"{LOSSES}:dpo",
+        {"lr": 4e-4, "least_steps": 24, "prefers_refusals": True, **AGAINST_REFUSING_ALL},
+    ),
     "altpo": Method(f"{LOSSES}:dpo"),
     "wga": Method(f"{LOSSES}:wga"),
     "satimp": Method(f"{LOSSES}:satimp", {"lr": 4e-4}),
@@ -99,12 +102,12 @@ def configure(name: str, section: UnlearnSettings, trains_all: bool = False) -> 
     method, label = method_named(name), method_label(name)
     given = flat_settings(section) | flat_settings(section.per_method.get(label, MethodSettings()))
     for_loss = {key: given.pop(key) for key in list(given) if key.startswith("loss_args.")}
-    config = MethodConfig(label, method.phases, **{**method.defaults, **given})
+    fixed = {"rounds": 1, "least_steps": 0} if "epochs" in given else {}  # a stated length is kept
+    config = MethodConfig(label, method.phases, **{**method.defaults, **fixed, **given})
     if trains_all and "lr" not in given:  # the defaults' rates are for LoRA
         config = replace(config, lr=config.lr * FULL_LR / MethodConfig.lr)
     if method.loss is None:  # settings that are meant for other methods must not reach it
         own = {key: value for key, value in given.items() if key in method.settings(config)}
-        fixed = {"rounds": 1} if "epochs" in own else {}  # a stated length is kept
         return MethodConfig(label, method.phases, **{**method.defaults, **fixed, **own})
     loss = import_loss(method.loss)
     return _checked(
