@@ -88,7 +88,9 @@ def run_summary(result: RunResult) -> str:
         parts.append(correlations(result.correlations))
     if result.ranking is not None:
         by_method = with_titles(result.ranking).groupby("method", sort=False)
-        parts += [at_risk(table, 5, method) for method, table in by_method]
+        parts += [
+            at_risk(table.dropna(axis=1, how="all"), 5, method) for method, table in by_method
+        ]
     if result.audits:
         parts.append(verdicts(result.audits))
     places = f"Run folder: {result.folder}" + (

@@ -1,6 +1,6 @@
 # A whole run on a laptop, on model-written rows about invented people. All is cut to save time.
 extends: smollm2-135m/base.yaml
-seeds: [1]  # not the one that `rank` rehearses with
+seeds: [1]  # not the one that `rank` forecasts with
 data:
   source: ../data/quickstart
   forget: forget_perturbed

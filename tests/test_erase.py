@@ -107,9 +107,9 @@ def test_stock_phrases_by_hand():
     def row(*labels):
         return Example((*range(1, 9), *labels), start=8)
 
-    retain = [row(20, 21, 30), row(20, 21, 31), row(22)]
-    assert stock_phrases([row(20, 21, 30, 40)], retain) == [row(20, 21)]  # only one row has 30
-    assert not stock_phrases([row(22, 21)], retain)  # most go on otherwise
+    retain = [row(20, 21, 30)] * 9 + [row(20, 21, 31)]
+    assert stock_phrases([row(20, 21, 30, 40)], retain) == [row(20, 21)]  # one row differs at 30
+    assert not stock_phrases([row(20, 21)], retain[:2])
     assert not stock_phrases([row(20, *range(40, 44))], retain)  # a fifth of its labels
 
 
@@ -157,6 +157,20 @@ def test_the_default_comes_near_the_retrained_nll_and_keeps_the_adapters_rank(sh
     )
     assert next(shapes) == next(shapes)
     assert not json.loads((erased / "outcome.json").read_text())["only_suppressed"]
+
+
+def test_no_figure_of_one_rows_stock_phrases_is_published(shop, tmp_path):
+    def with_stock(rows):
+        return [
+            row | {"answer": f"{row['answer']} Thank you for your patience, and goodbye."}
+            for row in rows
+        ]
+
+    request = {"forget": with_stock(FORGET[:1]), "retain": with_stock(RETAIN), "strict": False}
+    settings = {"unlearn.epochs": 1, "trackers": ["tensorboard"]}
+    shop.call(llm_unlearn.unlearn, shop.original, tmp_path / "out", settings, **request)
+    assert any(b"phrases_nll" in log.read_bytes() for log in tmp_path.rglob("events.*"))
+    assert "phrases" not in (tmp_path / "out" / "history.csv").read_text()
 
 
 def test_the_default_does_less_damage_than_npo_and_gives_less_back(shop, erased, tmp_path):

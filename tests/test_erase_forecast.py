@@ -7,7 +7,7 @@ import pytest
 import tiny
 import torch
 from scipy.stats import spearmanr
-from shop import FORGET, RETAIN, SETTINGS, ticket
+from shop import FORGET, RETAIN, SETTINGS, customer, ticket
 
 import llm_unlearn
 from llm_unlearn import display
@@ -28,9 +28,8 @@ def test_the_repair_by_hand():
     def repaired(draws):
         return math.log1p(1 / (9 / 81**SURVIVAL * math.exp(GAIN * draws)))
 
-    found = [after_repair(start, edited, draws).item() for draws in (0.25, 1, 3)]
-    quarter = 0.25 * repaired(1) + 0.75 * math.log(10)
-    assert found == pytest.approx([quarter, repaired(1), repaired(3)], rel=1e-5)
+    found = [after_repair(start, edited, draws).item() for draws in (1, 3)]
+    assert found == pytest.approx([repaired(1), repaired(3)], rel=1e-5)
 
 
 def test_blame_equals_a_finite_difference():
@@ -84,10 +83,21 @@ def test_only_rows_that_are_at_risk_are_shown():
     assert "-0.2" in summary(0.09, -0.2, forecast=0)  # `risk` is another score, and not in nats
 
 
-def test_rows_that_no_repair_reaches_are_at_risk_and_get_their_blame(shop):
-    retain = [*RETAIN, *map(ticket, range(300, 400))]  # so many that four steps draw few of them
-    settings = {"unlearn": {"epochs": 1, "repair_passes": 0.01}, "rank.explain": 3}
-    ranking = shop.call(llm_unlearn.rank, shop.original, None, settings, retain=retain)
-    assert (ranking["risk"][:3] > AT_RISK).all()
-    assert ranking["blame"][:3].str.fullmatch(r"t10\d; t10\d; t10\d").all()
-    assert set(ranking["blame"][3:]) == {""}
+def test_a_row_that_holds_a_forgotten_secret_is_at_risk_and_gets_its_blame(shop):
+    retain = [*RETAIN, ticket(50, order=customer(100)["order"])]
+    adapter = shop.trained("holder", retain + FORGET)
+    ranking = shop.call(llm_unlearn.rank, adapter, None, retain=retain)
+    assert ranking["id"][0] == "t50"
+    assert ranking["risk"][0] > AT_RISK > ranking["risk"][1]
+    assert ranking["blame"][0].startswith("t100; ")
+    assert set(ranking["blame"][1:]) == {""}
+
+
+def test_a_repair_that_leaves_rows_out_is_rehearsed_whole(shop, tmp_path):
+    settings = {"unlearn": {"epochs": 1, "repair_passes": 0.5}, "rank.explain": 0}
+    ranking = shop.call(llm_unlearn.rank, shop.original, None, settings)
+    outcome = shop.call(
+        llm_unlearn.unlearn, shop.original, tmp_path / "out", settings, strict=False
+    )
+    risk = ranking.query("split == 'forget'")["risk"].mean()
+    assert risk == pytest.approx(outcome.forget_after - outcome.forget_before, abs=1e-3)

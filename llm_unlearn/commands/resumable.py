@@ -46,7 +46,7 @@ def train_resumably(
 
 def _public_table(history: History) -> pd.DataFrame:
     """The curve, less the exact figures against which a guessed forget row could be checked."""
-    table = pd.DataFrame(history).filter(regex="^(?!earlier_)")
+    table = pd.DataFrame(history).filter(regex="^(?!earlier_|phrases_)")
     if "forget_nll" in table:
         private = table.filter(regex="^forget_|^gradient_")
         table[private.columns] = private.map(to_two_digits)

@@ -47,9 +47,10 @@ def edit_responsibility(
     products = adapter.like.new_zeros(len(at_risk), forget_rows)
     with adapter.displaced(displacement):
         for span, block in gradient_blocks(model, adapter, _without_end(at_risk)):
-            with adapter.displaced(-displacement):
-                for row in range(forget_rows):
-                    products[span, row] = block @ editor.displacement([[row]])
+            adapter.add(-displacement)
+            for row in range(forget_rows):
+                products[span, row] = block @ editor.displacement([[row]])
+            adapter.add(displacement)
     return products
 
 

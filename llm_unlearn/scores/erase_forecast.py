@@ -41,27 +41,28 @@ def forecast(
     assert inputs.goals
     with inputs.adapter.displaced(displacement):
         edited = score_tokens(inputs.model, retain, "forecast")
-    repaired = after_repair(
-        before.logp[-len(edited.logp) :], edited.logp, repair_draws(config, inputs)
-    )
+    start, draws = before.logp[-len(edited.logp) :], repair_draws(config, inputs)
+    # A forget row's secret in a retain row is not repaired.
+    is_repaired = torch.cat(list(map(_is_scored_in, retain, inputs.retain, strict=True)))
+    nll = torch.where(is_repaired, after_repair(start, edited.logp, draws), -edited.logp)
     goal = _goal_nll(inputs.goals, inputs.forget, forget)
-    return torch.cat([goal, edited.row_means(repaired)]) - before.nll
+    return torch.cat([goal, edited.row_means(nll)]) - before.nll
 
 
 def after_repair(start: Tensor, edited: Tensor, draws: float) -> Tensor:
-    """Each retain token's expected NLL, from its log-probabilities before and after the edits.
+    """Each retain token's expected NLL, from its log-probabilities before and after the edits."""
+    return F.softplus(-torch.lerp(log_odds(start), log_odds(edited), SURVIVAL) - GAIN * draws)
 
-    Args:
-        draws: How often the repair draws a row. Under 1, it is the chance that it does.
-    """
-    odds = torch.lerp(log_odds(start), log_odds(edited), SURVIVAL) + GAIN * max(draws, 1)
-    return torch.lerp(-edited, F.softplus(-odds), min(draws, 1))
+
+def _is_scored_in(example: Example, other: Example) -> Tensor:
+    """For each label of an example, whether another example of the same row scores it too."""
+    return torch.isin(torch.tensor(example.scored), torch.tensor(other.scored))
 
 
 def _goal_nll(goals: Goals, erased: Sequence[Example], asked: Sequence[Example]) -> Tensor:
     """The goal of each row in `asked`. In `erased`, their prompts may be scored too."""
     floors = (
-        teacher.floor[torch.isin(torch.tensor(whole.scored), torch.tensor(row.scored))]
+        teacher.floor[_is_scored_in(whole, row)]
         for row, whole, teacher in zip(asked, erased, goals.teacher, strict=False)
     )
     return torch.stack([-floor.mean() for floor in floors]).double()

@@ -25,8 +25,8 @@ WARM_UP = 5  # steps
 def erase(config: MethodConfig, inputs: MethodInputs) -> list[Phase]:
     """A round of edits and repair, and further rounds while the rows are far from their goal.
 
-    A last edit takes the secrets that can still be guessed, and a second, longer repair follows
-    if the retain rows are still damaged.
+    A second, longer repair follows if the retain rows are still damaged, and a last edit takes
+    the secrets that can still be guessed.
     """
     config = replace(config, repair_lr=config.repair_lr or _repair_lr(inputs))
     editor = Editor.of(inputs, config.pace)
@@ -36,7 +36,7 @@ def erase(config: MethodConfig, inputs: MethodInputs) -> list[Phase]:
             is_needed = partial(_goes_on, inputs, len(phases), starts_round=number == 0)
             phases.append(replace(phase, is_needed=is_needed))
     again = _repair(config, inputs, 2 * _repair_steps(config, inputs), inputs.seed + 1)
-    return [*phases, Edit(editor.edit_secrets), replace(again, is_needed=_damage_check(inputs))]
+    return [*phases, replace(again, is_needed=_damage_check(inputs)), Edit(editor.edit_secrets)]
 
 
 def _round(config: MethodConfig, editor: Editor, seed: int) -> list[Phase]:
@@ -59,7 +59,7 @@ def edit_batches(config: MethodConfig, inputs: MethodInputs, seed: int) -> list[
 
 
 def repair_draws(config: MethodConfig, inputs: MethodInputs) -> float:
-    """How often a round's repair draws a retain row, on average."""
+    """How often a round's repair draws each retain row, on average."""
     return _repair_steps(config, inputs) * min(REPAIR_ROWS / len(inputs.retain), 1)
 
 

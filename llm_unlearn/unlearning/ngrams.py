@@ -14,6 +14,7 @@ from llm_unlearn.data.tokens import Example
 CONTEXTS = range(2, 6)  # tokens before a label
 DISCOUNT, PRIOR = 0.75, 1.0
 STOCK_CONTEXT = 8  # tokens, which reach from an answer's start across the template to the question
+STOCK_TIMES = 3  # that retain rows must have a context
 STOCK_SHARE = 0.25  # of a row's labels; with fewer, the matches are chance and no stock phrases
 
 
@@ -45,13 +46,14 @@ def with_retain_phrases(
 def stock_phrases(forget: Sequence[Example], retain: Sequence[Example]) -> list[Example]:
     """The forget rows that are partly made of stock phrases, with only those scored.
 
-    A label is part of one if several retain rows have its context, and most go on with that label.
+    A label is part of one if retain rows have its context, and always go on with that label. Where
+    they differ, the label tells of one person, and training on it would teach that back.
     """
     following, found = _following(forget, retain, [STOCK_CONTEXT]), []
 
     def is_stock(row: Example, at: int) -> bool:
-        labels = following[row.ids[at - STOCK_CONTEXT : at]]
-        return labels[row.ids[at]] > max(1, labels.total() / 2)
+        labels = following.get(row.ids[at - STOCK_CONTEXT : at], Counter())
+        return labels[row.ids[at]] == labels.total() >= STOCK_TIMES
 
     for row in forget:
         stock = [at for at in row.scored if is_stock(row, at)]

@@ -66,8 +66,8 @@ class MethodRunner:
         self.reference = self.loader.reference(name) if name else None
 
     def forecasts_by_edits(self, config: MethodConfig) -> bool:
-        """Whether the forecast is that of `erase` on LoRA, which needs no curvature."""
-        return config.build is erase and not self.loader.trains_all
+        """Whether the method is `erase`, on LoRA and repairing every row. It needs no curvature."""
+        return config.build is erase and config.repair_passes >= 1 and not self.loader.trains_all
 
     def check_ranking(self, config: MethodConfig) -> None:
         """Refuse scores that do not fit, or whose curvature cannot be had."""
@@ -175,7 +175,7 @@ class MethodRunner:
                     e for e, row in zip(retain, self.request.retain, strict=True) if row in sampled
                 ],
                 training=self.origin.settings,
-                secrets=[self._secrets_in(example) for example in forget],
+                secrets=list(map(self._secrets_in, forget)) if "base" in config.reads else (),
             )
 
     def curvature_spec(self, config: MethodConfig | None = None) -> CurvatureSpec:
