@@ -6,7 +6,7 @@
     python benchmarks/removal.py withheld RUN
     python benchmarks/removal.py table RUN [--plot FILE.png]
 
-A run needs only its stage `finetune` and, for `compare`, `retrain`.
+A run needs only its stage `finetune` and, to `compare` with a reference, `retrain`.
 Results are kept in RUN/removal.
 """
 
@@ -162,7 +162,8 @@ def compare(folder, methods, seeds):
             found |= {"damage": rise.clip(0).mean(), "worst row": rise.max()}
             if seen and any(unseen := [short_hash(r) not in seen for r in bench.request.retain]):
                 found["damage, unseen"] = rise[unseen].clip(0).mean()
-        found["with"] = bench.verdict(adapter, home / "with", bench.references)
+        if bench.references:
+            found["with"] = bench.verdict(adapter, home / "with", bench.references)
         found["without"] = bench.verdict(adapter, home / "without", [])
         (home / "result.json").write_text(json.dumps(found))
 
@@ -190,7 +191,7 @@ def table(folder, picture):
     results = [json.loads(path.read_text()) for path in folder.glob("removal/*/result.json")]
     results.sort(key=lambda found: (list(CHOSEN).index(found["method"]), found["seed"]))
     for yardstick in ("with", "without"):
-        lines = pd.DataFrame([line(found, found[yardstick]) for found in results])
+        lines = pd.DataFrame([line(x, x[yardstick]) for x in results if yardstick in x])
         click.echo(f"{yardstick} a reference\n\n{lines.to_markdown(index=False, floatfmt='.3g')}\n")
     if picture:
         plot(results, picture)
