@@ -17,9 +17,9 @@ from llm_unlearn.unlearning.inputs import MethodInputs
 
 def loss_training(config: MethodConfig, inputs: MethodInputs) -> list[Phase]:
     """Minimise forget_weight · the forget loss + retain_weight · the retain loss."""
-    assert config.loss
     least_epochs = ceil(config.least_steps / ceil(len(inputs.forget) / config.batch_size))
     config = replace(config, epochs=max(config.epochs, least_epochs))
+    assert config.loss
     batches = epochs_of(len(inputs.forget), config.epochs, config.batch_size, inputs.seed)
     forget = Term(
         "forget",
