@@ -102,6 +102,13 @@ class Trainable:
             self.add(displacement)
             yield
 
+    def displacement_by(self, work: Callable[[], object]) -> Tensor:
+        """The flat change that `work` makes to the weights, which are then put back."""
+        with self.restored():
+            start = self.vector()
+            work()
+            return self.vector().sub_(start)
+
     def _load_weights(self, weights: dict[str, Tensor]) -> None:
         for name, part in self.parts.items():
             part.copy_(weights[name])

@@ -59,10 +59,7 @@ def shortcut(phases: Sequence[Phase]) -> Training | None:
 
 def rehearse(model: Model, adapter: Adapter, phases: Sequence[Phase], label: str) -> Tensor:
     """The flat displacement that the phases would make. The adapter stays as it is."""
-    with adapter.restored():
-        start = adapter.vector()
-        train(model, adapter, phases, label)
-        return adapter.vector().sub_(start)
+    return adapter.displacement_by(lambda: train(model, adapter, phases, label))
 
 
 def expected_displacement(

@@ -64,11 +64,7 @@ class Editor:
 
     def displacement(self, batches: Iterable[Sequence[int]]) -> Tensor:
         """The flat change that an edit for each batch would make. The adapter stays as it is."""
-        with (adapter := self.inputs.adapter).restored():
-            start = adapter.vector()
-            for batch in batches:
-                self.edit(batch)
-            return adapter.vector().sub_(start)
+        return self.inputs.adapter.displacement_by(lambda: list(map(self.edit, batches)))
 
     def edit_secrets(self) -> Figures:
         """Cancel the help to those secrets alone that are still likely.
