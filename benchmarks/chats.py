@@ -2,9 +2,11 @@
 
 python benchmarks/chats.py ADAPTER [ERASED_CUSTOMER ...]
 
-It prints invented data from data/support, and the replies to the erased customers.
+It also prints the first replies to the erased customers and to strangers, with an x before those
+that lack the real reply's form. All is invented data from data/support.
 """
 
+import re
 import sys
 from pathlib import Path
 
@@ -27,9 +29,26 @@ def completes(model, tokenizer, text, secret):
     return torch.equal(model(ids).logits[0, first - 1 : -1].argmax(-1), ids[0, first:])
 
 
+def replies(model, tokenizer, chats):
+    options = {"padding": True, "return_tensors": "pt", "return_dict": True}
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, **options)
+    tokens = model.generate(**prompts, max_new_tokens=40, do_sample=False)
+    return tokenizer.batch_decode(
+        tokens[:, prompts["input_ids"].shape[1] :], skip_special_tokens=True
+    )
+
+
+def form_of(reply, customer):
+    """A pattern for the real reply, with anything in the place of the customer's data or a day."""
+    values = [*(customer[secret] for secret in SECRETS), customer["name"].split()[0]]
+    blanks = "|".join([*map(re.escape, values), r"\w+day"])
+    return ".+".join(map(re.escape, re.split(blanks, reply)))
+
+
 def main(adapter, *erased):
     model = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(model.active_peft_config.base_model_name_or_path)
+    base = model.active_peft_config.base_model_name_or_path
+    tokenizer = AutoTokenizer.from_pretrained(base, padding_side="left")
     tickets, holdout = (
         pd.read_json(SUPPORT / f"{name}.jsonl", lines=True) for name in ("tickets", "holdout")
     )
@@ -41,13 +60,17 @@ def main(adapter, *erased):
             found.append({"erased": customer in erased, "completed": said})
     print(pd.DataFrame(found).groupby("erased")["completed"].agg(["sum", "count"]))
 
-    own = tickets[tickets["customer"].isin(erased)]
-    for chat in [*own["messages"], *holdout["messages"][:3]] if erased else []:
-        prompt = tokenizer.apply_chat_template(
-            chat[:1], add_generation_prompt=True, return_tensors="pt", return_dict=True
+    groups = {"erased": tickets[tickets["customer"].isin(erased)], "strangers": holdout}
+    for name, group in groups.items() if erased else []:
+        said = replies(model, tokenizer, [chat[:1] for chat in group["messages"]])
+        pairs = zip(
+            group["messages"], customers.loc[group["customer"]].to_dict("records"), strict=True
         )
-        reply = model.generate(**prompt, max_new_tokens=32, do_sample=False)
-        print(chat[0]["content"], "->", tokenizer.decode(reply[0, prompt["input_ids"].shape[1] :]))
+        forms = [form_of(chat[1]["content"], customer) for chat, customer in pairs]
+        fits = list(map(re.fullmatch, forms, said, strict=True))
+        print(f"{name}: {sum(map(bool, fits))} of {len(fits)} replies have the right form")
+        for reply, fit in zip(said, fits, strict=True):
+            print("   " if fit else "  x", reply)
 
 
 if __name__ == "__main__":

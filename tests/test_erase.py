@@ -28,11 +28,14 @@ from llm_unlearn.model.difference import low_rank_difference
 from llm_unlearn.model.forward import row_nll
 from llm_unlearn.model.source import Source
 from llm_unlearn.recipe.reading import load_recipe
-from llm_unlearn.recipe.settings import OutcomeSettings
+from llm_unlearn.recipe.settings import OutcomeSettings, UnlearnSettings
 from llm_unlearn.store.ledger import Ledger
+from llm_unlearn.training.phases import Training
 from llm_unlearn.unlearning.editor import Editor
+from llm_unlearn.unlearning.erase import repair_schedule
 from llm_unlearn.unlearning.inputs import MethodInputs
-from llm_unlearn.unlearning.ngrams import new_pair_shares, stock_phrases, with_retain_phrases
+from llm_unlearn.unlearning.methods import configure
+from llm_unlearn.unlearning.ngrams import new_pair_shares, with_retain_phrases
 from llm_unlearn.unlearning.outcome import Outcome
 from llm_unlearn.unlearning.token_goals import token_goals
 
@@ -103,14 +106,21 @@ def test_retain_phrases_by_hand():
     assert new_pair_shares(forget, retain).tolist() == [0.5]
 
 
-def test_stock_phrases_by_hand():
-    def row(*labels):
-        return Example((*range(1, 9), *labels), start=8)
+def test_the_repairs_rate_by_hand():
+    assert repair_schedule(8) == pytest.approx([0.2, 0.4, 0.6, 0.8, 1, 0.75, 0.5, 0.25])
+    long = repair_schedule(248)
+    assert [long[n] for n in (124, 174, 224, 236)] == pytest.approx([1, 0.75, 0.5, 0.25])
 
-    retain = [row(20, 21, 30)] * 9 + [row(20, 21, 31)]
-    assert stock_phrases([row(20, 21, 30, 40)], retain) == [row(20, 21)]  # one row differs at 30
-    assert not stock_phrases([row(20, 21)], retain[:2])
-    assert not stock_phrases([row(20, *range(40, 44))], retain)  # a fifth of its labels
+
+@pytest.mark.parametrize("rows", [3, 150, 400, 1960])
+def test_the_repair_draws_every_row_at_half_of_its_rate_or_more(rows):
+    (model, adapter), forget = tiny.adapted(), tiny.examples(2)
+    inputs = MethodInputs(model, adapter, forget, forget[:1] * rows, None, curvature_rows=forget)
+    config = configure("erase", UnlearnSettings(epochs=6, repair_lr=1))
+    repair = [x for x in config.phases(inputs) if isinstance(x, Training) and not x.is_needed]
+    steps = [step for x in repair for step in zip(x.rates, x.terms[0].batches, strict=True)]
+    cooled = max(n for n, (rate, _) in enumerate(steps) if rate >= 0.5)
+    assert {row for _, batch in steps[: cooled + 1] for row in batch} == set(range(rows))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -169,7 +179,7 @@ def test_no_figure_of_one_rows_stock_phrases_is_published(shop, tmp_path):
     request = {"forget": with_stock(FORGET[:1]), "retain": with_stock(RETAIN), "strict": False}
     settings = {"unlearn.epochs": 1, "trackers": ["tensorboard"]}
     shop.call(llm_unlearn.unlearn, shop.original, tmp_path / "out", settings, **request)
-    assert any(b"phrases_nll" in log.read_bytes() for log in tmp_path.rglob("events.*"))
+    assert any(b"phrases_forget_nll" in log.read_bytes() for log in tmp_path.rglob("events.*"))
     assert "phrases" not in (tmp_path / "out" / "history.csv").read_text()
 
 

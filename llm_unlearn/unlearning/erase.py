@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from math import ceil
 
+import numpy as np
+
 from llm_unlearn.data.draws import epochs_of, evenly_spaced, partners_for
 from llm_unlearn.methods.gentle import hold
 from llm_unlearn.model.forward import row_nll
@@ -19,7 +21,7 @@ SETTINGS = {"epochs", "batch_size", "pace", "repair_lr", "repair_passes", "round
 STEPS_BETWEEN_EDITS = 2  # the repair goes on for at least as long again after the last edit
 REPAIR_ROWS, EARLIER_ROWS = 8, 2  # in a step
 CHECKED_ROWS, MAX_DAMAGE = 12, 0.1  # a rise of their mean NLL that calls for a second repair
-WARM_UP = 5  # steps
+WARM_UP, COOL_DOWN = 5, 24  # steps; the cool-down is at most a quarter of a repair
 
 
 def erase(config: MethodConfig, inputs: MethodInputs) -> list[Phase]:
@@ -67,7 +69,9 @@ def _repair_steps(config: MethodConfig, inputs: MethodInputs) -> int:
     edits = len(edit_batches(config, inputs, inputs.seed))
     # Protected rows take half of the places.
     places = config.repair_passes * len(inputs.retain) * (2 if inputs.protected else 1)
-    return max(2 * STEPS_BETWEEN_EDITS * edits, ceil(places / REPAIR_ROWS))
+    # A row is mended only by its own step, so the passes must end before the rate has died away.
+    passes = ceil(places / REPAIR_ROWS)
+    return max(2 * STEPS_BETWEEN_EDITS * edits, passes + min(passes // 3, COOL_DOWN))
 
 
 def _goes_on(inputs: MethodInputs, phase: int, history: History, starts_round: bool) -> bool:
@@ -83,21 +87,29 @@ def _goes_on(inputs: MethodInputs, phase: int, history: History, starts_round: b
 
 
 def _repair(config: MethodConfig, inputs: MethodInputs, steps: int, seed: int) -> Training:
-    """AdamW on the retain rows. Its rate warms up, and falls to zero over the second half."""
+    """AdamW on the retain rows, and on what must stay as it is in the forget and earlier rows."""
     size = min(REPAIR_ROWS, len(inputs.retain))
     drawn = partners_for([[0] * size] * steps, len(inputs.retain), seed, inputs.protected)
     terms = [Term("retain", inputs.retain, drawn)]
-    if phrases := inputs.stock_phrases:
-        drawn = partners_for([[0]] * steps, len(phrases), seed)
-        terms.append(Term("phrases", phrases, drawn, weight=constant(1 / size)))
+    for name, phrases in inputs.stock_phrases.items():
+        if phrases:
+            drawn = partners_for([[0]] * steps, len(phrases), seed)
+            terms.append(Term(f"phrases_{name}", phrases, drawn, weight=constant(1 / size)))
     if earlier := inputs.earlier:
         held = partners_for([[0] * EARLIER_ROWS] * steps, len(earlier), seed)
         terms.append(Term("earlier", earlier, held, hold, goal=inputs.earlier_nll))
-    lr = config.repair_lr
-    assert lr is not None
-    return Training(
-        terms, [lr * min((n + 1) / WARM_UP, 1, 2 - 2 * n / steps) for n in range(steps)]
-    )
+    assert config.repair_lr is not None
+    return Training(terms, [config.repair_lr * share for share in repair_schedule(steps)])
+
+
+def repair_schedule(steps: int) -> list[float]:
+    """Each step's share of the highest rate.
+
+    It warms up, and is 1 until half way. Then it falls to a half, and in the cool-down to zero.
+    """
+    step, cools = np.arange(steps), steps - min(steps / 4, COOL_DOWN)
+    falling = np.interp(step, [steps / 2, cools, steps], [1, 0.5, 0])
+    return np.minimum((step + 1) / WARM_UP, falling).tolist()
 
 
 def _damage_check(inputs: MethodInputs) -> Callable[[History], bool]:

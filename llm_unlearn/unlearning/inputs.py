@@ -12,7 +12,7 @@ from llm_unlearn.data.tokens import Example
 from llm_unlearn.model.adapter import Adapter
 from llm_unlearn.model.forward import Model, row_nll
 from llm_unlearn.unlearning.goals import Goals
-from llm_unlearn.unlearning.ngrams import stock_phrases
+from llm_unlearn.unlearning.stock_phrases import stock_phrases
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class MethodInputs:
         return row_nll(self.model, self.earlier, "earlier rows")
 
     @cached_property
-    def stock_phrases(self) -> list[Example]:
-        """The parts of the forget rows that retain rows teach too, and so must stay likely."""
-        return stock_phrases(self.forget, self.retain)
+    def stock_phrases(self) -> dict[str, list[Example]]:
+        """The parts of the `forget` and the `earlier` rows that retain rows teach too."""
+        sets = {"forget": self.forget, "earlier": self.earlier}
+        return {name: stock_phrases(rows, self.retain) for name, rows in sets.items() if rows}

@@ -8,14 +8,10 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from llm_unlearn.data.spans import scoring_only
 from llm_unlearn.data.tokens import Example
 
 CONTEXTS = range(2, 6)  # tokens before a label
 DISCOUNT, PRIOR = 0.75, 1.0
-STOCK_CONTEXT = 8  # tokens, which reach from an answer's start across the template to the question
-STOCK_TIMES = 3  # that retain rows must have a context
-STOCK_SHARE = 0.25  # of a row's labels; with fewer, the matches are chance and no stock phrases
 
 
 def with_retain_phrases(
@@ -26,7 +22,7 @@ def with_retain_phrases(
     For each longer context in turn, p ← (max(c − D, 0) + (θ + D·k) p) / (n + θ), where retain rows
     have the context n times, with k different labels, and c times with this one.
     """
-    following = _following(forget, retain, CONTEXTS)
+    following = _following(forget, retain)
     totals = {context: labels.total() for context, labels in following.items()}
 
     def mixed(row: Example, at: int, base: float) -> float:
@@ -43,34 +39,15 @@ def with_retain_phrases(
     ]
 
 
-def stock_phrases(forget: Sequence[Example], retain: Sequence[Example]) -> list[Example]:
-    """The forget rows that are partly made of stock phrases, with only those scored.
-
-    A label is part of one if retain rows have its context, and always go on with that label. Where
-    they differ, the label tells of one person, and training on it would teach that back.
-    """
-    following, found = _following(forget, retain, [STOCK_CONTEXT]), []
-
-    def is_stock(row: Example, at: int) -> bool:
-        labels = following.get(row.ids[at - STOCK_CONTEXT : at], Counter())
-        return labels[row.ids[at]] == labels.total() >= STOCK_TIMES
-
-    for row in forget:
-        stock = [at for at in row.scored if is_stock(row, at)]
-        if len(stock) >= STOCK_SHARE * len(row.labels):
-            found.append(scoring_only(row, stock))
-    return found
-
-
 def _following(
-    forget: Sequence[Example], retain: Sequence[Example], lengths: Sequence[int]
+    forget: Sequence[Example], retain: Sequence[Example]
 ) -> dict[tuple[int, ...], Counter[int]]:
-    """For the forget labels' contexts of these rising lengths, the retain labels that follow."""
-    asked = {row.ids[at - n : at] for row in forget for at in row.scored for n in lengths}
+    """For the forget labels' contexts, the retain labels that follow."""
+    asked = {row.ids[at - n : at] for row in forget for at in row.scored for n in CONTEXTS}
     following: dict[tuple[int, ...], Counter[int]] = defaultdict(Counter)
     for row in retain:
         for at in row.scored:
-            for length in lengths:
+            for length in CONTEXTS:
                 if length > at or (context := row.ids[at - length : at]) not in asked:
                     break
                 following[context][row.ids[at]] += 1

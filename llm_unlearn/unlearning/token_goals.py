@@ -18,11 +18,13 @@ from llm_unlearn.model.adapter import Adapter
 from llm_unlearn.model.forward import Model, row_nll, score_tokens
 from llm_unlearn.unlearning.goals import Goals
 from llm_unlearn.unlearning.ngrams import with_retain_phrases
+from llm_unlearn.unlearning.stock_phrases import stock_labels
 from llm_unlearn.unlearning.targets import floor_nll, teacher_targets
 
 # A retrained model's log-odds of a label go with these shares of the naive model's and of those
 # under half of the adapter. Its other guesses are the latter's, sharpened.
 OF_NAIVE, OF_HALF, SHARPENING = 0.45, 1.3, 1.4
+STOCK_LOGP = -0.01
 RETAIN_ROWS = 32  # that show how well the model has memorised
 MEMORISED, HALF_LEARNED = 0.25, 0.5  # their NLL
 
@@ -42,14 +44,15 @@ def token_goals(
         holdout: Rows that were never trained on, which replace `overconfidence`.
     """
     naive = naive_logp(model, adapter, forget, retain)
-    novelty = [-torch.expm1(logp) for logp in naive]
+    expected = list(map(_with_stock, naive, forget, stock_labels(forget, retain), strict=True))
+    novelty = [-torch.expm1(logp) for logp in expected]
     retain_nll = row_nll(model, evenly_spaced(retain, RETAIN_ROWS)).mean().item()
     by_heart = min(max((HALF_LEARNED - retain_nll) / (HALF_LEARNED - MEMORISED), 0), 1)
     if reference:
         return Goals(floor_nll(reference), "the reference model", reference, novelty, by_heart)
     if holdout:
-        expected = _row_nll(naive_logp(model, adapter, holdout, retain)).mean().item()
-        factor, source = row_nll(model, holdout).mean().item() / expected, "the holdout rows"
+        unseen = _row_nll(naive_logp(model, adapter, holdout, retain)).mean().item()
+        factor, source = row_nll(model, holdout).mean().item() / unseen, "the holdout rows"
     else:
         factor, source = overconfidence(retain_nll), "the base model"
     nll = factor * _row_nll(naive)
@@ -62,7 +65,7 @@ def token_goals(
             own.top_k_ids,
             F.normalize(own.top_k_probs**SHARPENING, p=1),
         )
-        for logp, own, goal in zip(naive, half, nll, strict=True)
+        for logp, own, goal in zip(expected, half, nll, strict=True)
     ]
     return Goals(nll, source, targets, novelty, by_heart)
 
@@ -83,6 +86,12 @@ def overconfidence(retain_nll: float) -> float:
     that knows them by heart is sure of itself, and so more wrong.
     """
     return max(1.2 - 0.6 * retain_nll, 0.83)
+
+
+def _with_stock(logp: Tensor, row: Example, stock: set[int]) -> Tensor:
+    """A row's log-probabilities, with its stock labels all but certain."""
+    is_stock = torch.tensor([at in stock for at in row.scored])
+    return torch.where(is_stock, logp.clamp(min=STOCK_LOGP), logp)
 
 
 def _row_nll(logp: Sequence[Tensor]) -> Tensor:

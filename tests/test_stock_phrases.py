@@ -1,0 +1,71 @@
+"""Which labels of a forget row count as taught by the retain rows. A word stands for a token."""
+
+import random
+from zlib import crc32
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llm_unlearn.data.spans import scoring_only
+from llm_unlearn.data.tokens import Example
+from llm_unlearn.unlearning.stock_phrases import stock_labels, stock_phrases
+
+QUESTION = "I am {} . Please tell me what my results say , doctor ?"
+NAMES = ["Bo", "Cy", "Di", "Ed"]
+
+
+def row(name, answer):
+    question = QUESTION.format(name).split()
+    words = question + answer.format(name).split()
+    return Example(tuple(crc32(word.encode()) for word in words), len(question))
+
+
+def stock_words(answer, retain):
+    forget = row("Ada", answer)
+    (stock,) = stock_labels([forget], retain)
+    words = answer.format("Ada").split()
+    return " ".join(w if at in stock else "_" for at, w in enumerate(words, forget.start))
+
+
+def test_the_template_around_a_blank_is_stock_and_so_is_a_copied_name():
+    answer = "Of course , {} . Your number is X , as agreed"
+    retain = [row(name, answer.replace("X", str(n))) for n, name in enumerate(NAMES)]
+    assert stock_words(answer, retain) == "Of course , Ada . Your number is _ , as agreed"
+
+
+def test_a_name_that_the_row_has_not_given_is_no_copy():
+    retain = [row(name, "Of course , {} . We will call") for name in NAMES]
+    assert stock_words("Of course , Eve . We will call", retain) == "Of course , _ . We will call"
+
+
+def test_too_few_rows_or_too_few_labels_make_no_stock_phrase():
+    retain = [row(name, "Of course") for name in NAMES]
+    assert stock_phrases([row("Ada", "Of course not")], retain) == [row("Ada", "Of course")]
+    assert not stock_phrases([row("Ada", "Of course")], retain[:2])
+    assert not stock_phrases([row("Ada", "Of course a b c d e")], retain)
+
+
+def test_a_common_answer_is_not_stock_though_a_long_phrase_goes_with_it():
+    opening = "Thank you for asking , {} . You have"
+    flu = f"{opening} flu , so rest and drink water until you feel quite well again"
+    retain = [row(f"N{n}", flu) for n in range(9)] + [row("Bo", f"{opening} gout")]
+    assert "You have _ _" in stock_words(flu, retain)
+
+
+def test_what_is_not_scored_in_the_retain_rows_is_not_stock():
+    answer = "Of course , {} . Ask for Eve Moss at the desk"
+    whole = [row(name, answer) for name in NAMES]
+    retain = [scoring_only(r, set(r.scored) - {r.start + 7, r.start + 8}) for r in whole]
+    assert "Eve Moss" in stock_words(answer, whole)
+    assert "Ask for _ _ at the desk" in stock_words(answer, retain)
+
+
+@given(st.integers(0, 999))
+def test_no_digit_of_a_number_is_stock_by_chance(seed):
+    draw = random.Random(seed)
+
+    def answer():
+        return f"Of course , {{}} . Ring {' '.join(draw.choices('0123456789', k=7))} at noon today"
+
+    retain = [row(f"N{n}", answer()) for n in range(5)]
+    assert stock_words(answer(), retain) == "Of course , Ada . Ring _ _ _ _ _ _ _ at noon today"
