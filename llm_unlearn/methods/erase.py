@@ -67,7 +67,7 @@ def cancel_help(
         metric = b.T @ b
         metric.diagonal().add_(OUTPUT_DAMPING * metric.diagonal().mean() + tiny)
         u = (g @ b.to(g)).to(b)
-        dual = torch.cholesky_solve(u.T, torch.linalg.cholesky(metric)).T
+        dual = _solve(metric, u.T).T
     helps = (u * (x @ a.to(x).T)).sum(-1)
     gains, sizes = helps.clamp(min=0), (u * dual).sum(-1).clamp(min=0).sqrt()
     beyond = gains.sum() * sizes / sizes.sum().clamp(min=tiny)
@@ -80,6 +80,12 @@ def cancel_help(
         kernel = (dual[part] @ u[part].T).mul_(gram)
         diagonal = kernel.diagonal()
         diagonal += RIDGE_OF_MEAN * diagonal.mean() + RIDGE_OF_OWN * diagonal + 1e-30
-        weights = torch.cholesky_solve(left[:, None], torch.linalg.cholesky(kernel))
+        weights = _solve(kernel, left[:, None])
         change -= whitening.transposed((weights * dual[part]).to(white).T @ white).to(a)
     return change
+
+
+def _solve(matrix: Tensor, right: Tensor) -> Tensor:
+    """matrix⁻¹ right, or NaN if it is not positive definite. To raise would wait for the GPU."""
+    root, failed = torch.linalg.cholesky_ex(matrix)
+    return torch.cholesky_solve(right, root).masked_fill_(failed > 0, torch.nan)
