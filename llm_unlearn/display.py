@@ -8,7 +8,8 @@ lazy import pandas as pd
 
 from llm_unlearn.errors import first_few
 lazy from llm_unlearn.commands.run import RunResult
-lazy from llm_unlearn.metrics.score_evaluation import AT_RISK, headline
+lazy from llm_unlearn.metrics.score_evaluation import headline
+lazy from llm_unlearn.reporting.at_risk import finding, rows_at_risk
 lazy from llm_unlearn.reporting.results import with_titles
 lazy from llm_unlearn.unlearning.outcome import Outcome
 
@@ -17,28 +18,9 @@ WORDS = {True: "pass", False: "FAIL", None: "unknown"}
 
 def at_risk(ranking: pd.DataFrame, rows: int = 10, method: str = "") -> str:
     """The top of a ranking. Of a forecast, only the rows that are really at risk."""
-    retain, under = ranking[ranking["split"] == "retain"], method and f" under {method}"
-    top, title = _rows_at_risk(ranking), f"Retain rows most at risk{under}"
-    if _is_forecast(ranking):
-        rise = f"expected to rise by over {AT_RISK} nats a token"
-        if top.empty:
-            return (
-                f"No retain row is at risk{under}: none of the {len(retain)} is {rise}.\n"
-                "A few may still rise by chance, which no ranking can foretell."
-            )
-        title += f": {len(top)} of {len(retain)} are {rise}"
+    top, title = rows_at_risk(ranking), finding(ranking, method)
     shown = top[[name for name in ("id", "risk", "blame", "question") if name in top]]
-    return f"{title}\n{_table(shown.head(rows))}"
-
-
-def _is_forecast(ranking: pd.DataFrame) -> bool:
-    """Whether `risk` is the forecast, which comes with `blame` and else has a column of its own."""
-    return "blame" in ranking and "forecast" not in ranking
-
-
-def _rows_at_risk(ranking: pd.DataFrame) -> pd.DataFrame:
-    retain = ranking[ranking["split"] == "retain"]
-    return retain[retain["risk"] > AT_RISK] if _is_forecast(ranking) else retain
+    return title if top.empty else f"{title}\n{_table(shown.head(rows))}"
 
 
 def correlations(table: pd.DataFrame) -> str:
@@ -102,7 +84,7 @@ def run_summary(result: RunResult) -> str:
 
 def next_after_rank(ranking: pd.DataFrame, out: str) -> str:
     step = "Next: run `llm-unlearn unlearn` on the same model and rows."
-    if _rows_at_risk(ranking).empty:
+    if rows_at_risk(ranking).empty:
         return step
     return f"{step} To protect the rows above, add {shlex.quote(f'protect.ranking={out}')}."
 

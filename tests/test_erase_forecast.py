@@ -11,6 +11,7 @@ from shop import FORGET, RETAIN, SETTINGS, customer, ticket
 
 import llm_unlearn
 from llm_unlearn import display
+from llm_unlearn.data.tables import write_table
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.metrics.score_evaluation import AT_RISK
 from llm_unlearn.model.forward import row_nll
@@ -81,6 +82,14 @@ def test_only_rows_that_are_at_risk_are_shown():
     assert "-0.2" not in summary(0.11, -0.2)
     assert "protect.ranking=r.csv" in summary(0.11, -0.2)
     assert "-0.2" in summary(0.09, -0.2, forecast=0)  # `risk` is another score, and not in nats
+
+
+def test_the_report_says_for_each_method_how_many_rows_are_at_risk(tmp_path):
+    table = {"method": ["erase", "npo"], "risk": [0.09, 0.11], "id": "a", "split": "retain"}
+    write_table(pd.DataFrame(table | {"rank": 1, "blame": ""}), tmp_path / "ranking.csv")
+    page = llm_unlearn.report(tmp_path).read_text()
+    assert "No retain row is at risk under erase" in page
+    assert "under npo: 1 of 1" in page
 
 
 def test_a_row_that_holds_a_forgotten_secret_is_at_risk_and_gets_its_blame(shop):

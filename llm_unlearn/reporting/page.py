@@ -10,6 +10,7 @@ from llm_unlearn.data.tables import read_table
 from llm_unlearn.errors import InputError
 from llm_unlearn.metrics.score_evaluation import headline
 from llm_unlearn.reporting import plots, results
+from llm_unlearn.reporting.at_risk import finding
 from llm_unlearn.runtime.files import write_text
 
 REPORT = "report.html"
@@ -45,6 +46,9 @@ def _sections(folder: Path, tables: dict[str, pd.DataFrame], audits: dict) -> di
         found["figures"]["Predicted against measured"] = plots.predicted_against_measured(rows)
     if rows is not None:
         top = rows[(rows["split"] == "retain") & (rows["rank"] <= SHOWN_ROWS)]
+        found["findings"] = [
+            finding(own, method) for method, own in titled["ranking"].groupby("method")
+        ]
         found["at_risk"] = top.sort_values("risk", ascending=False).to_dict("records")
     if "correlations" in tables:
         lines = headline(titled["correlations"]).query("target == 'shift'")
