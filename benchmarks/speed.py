@@ -25,6 +25,7 @@ import torch
 from peers import padded, trainer
 from scipy.stats import spearmanr
 from stand_ins import QUICKSTART, save_random_llama
+lazy from peers import sft  # which needs TRL
 
 from llm_unlearn import finetune
 from llm_unlearn.benchmarks.tofu.evaluation import evaluate
@@ -195,6 +196,21 @@ def training(method, bench):
         yield {"peer": peer, **compared(seconds, took), "gap": gap} | line
 
 
+def packing(bench):
+    """Fine-tuning against TRL. The rate is next to nothing, so that the losses can be compared."""
+    (model, adapter), rows, rate = bench.loader.trainable(0), bench.examples(32), 1e-9
+
+    def theirs(packs, rows=rows):
+        return sft.train(bench.plain(), bench.loader.encoder.tokenizer, rows, rate, BATCH, packs)
+
+    packs = min([1, 2, 4], key=lambda packs: theirs(packs, rows[:BATCH])[0])
+    ours = partial(timed, train, model, adapter, [finetuning(rows, 1, rate, BATCH, 0)])
+    (seconds, history), (took, loss) = bench.race(ours, partial(theirs, packs))
+    own = pd.DataFrame(history).filter(like="_loss").to_numpy().mean()
+    gap = require_same("packing", torch.tensor(own), torch.tensor(loss), 0.1)
+    yield {"peer": f"SFTTrainer, {packs} packs a step", **compared(seconds, took), "gap": gap}
+
+
 def measuring(bench):
     model, network, rows = bench.loader.frozen(), bench.plain(merged=True), bench.examples(64)
     size = fastest(partial(padded.row_nll, network, rows[:64]), [64, 32, 16, 8, 4, 2])
@@ -265,6 +281,7 @@ def leverage(bench):
 WORK = {
     "finetune": partial(training, "nll"),
     **{method: partial(training, method) for method in ("graddiff", "simnpo", "npo")},
+    "packing": packing,
     "nll": measuring,
     "tofu": tofu_metrics,
     "leverage": leverage,
