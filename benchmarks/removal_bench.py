@@ -54,7 +54,7 @@ class Bench:
         """
         started, retain = time.process_time(), retain or self.retain
         if method == "shrink":
-            self.shrink_and_repair(out, retain, **settings)
+            self.shrink_and_repair(out, retain, seed, **settings)
             return time.process_time() - started
         with TemporaryDirectory() as scratch:
             if method == "gentle" or settings.get("until_forgotten"):
@@ -69,15 +69,15 @@ class Bench:
         click.echo(f"{method} {settings}: {outcome}", err=True)
         return time.process_time() - started
 
-    def shrink_and_repair(self, out, retain, factor, **settings):
+    def shrink_and_repair(self, out, retain, seed, factor, **settings):
         with TemporaryDirectory() as scratch:
             shrunk = shutil.copytree(self.original, Path(scratch) / "shrunk")
             weights = load_file(file := shrunk / "adapter_model.safetensors")
             save_file({n: w * factor if "lora_B" in n else w for n, w in weights.items()}, file)
-            self.train(shrunk, retain, out, epochs=SHRINK_EPOCHS, **settings)
+            self.train(shrunk, retain, out, seed, epochs=SHRINK_EPOCHS, **settings)
 
-    def train(self, adapter, rows, out, **settings):
-        overrides = {"model.adapter": adapter, "finetune": settings}
+    def train(self, adapter, rows, out, seed=0, **settings):
+        overrides = {"model.adapter": adapter, "seed": seed, "finetune": settings}
         return self.call(llm_unlearn.finetune, records(rows), out, overrides=overrides)
 
 

@@ -3,7 +3,7 @@
     python benchmarks/request.py [--model MODEL] [--rows N]... [--words N]... [KEY=VALUE]...
 
 The rows are random words, and the default model is a tiny random Llama, so no verdict means
-anything. A fine-tuning comes first, which is about what retraining would cost.
+anything. A fine-tuning by one process comes first, which is about what retraining would cost.
 """
 
 from itertools import product

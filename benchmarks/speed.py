@@ -203,6 +203,7 @@ def packing(bench):
     def theirs(packs, rows=rows):
         return sft.train(bench.plain(), bench.loader.encoder.tokenizer, rows, rate, BATCH, packs)
 
+    theirs(1, rows[:2])  # warms up
     packs = min([1, 2, 4], key=lambda packs: theirs(packs, rows[:BATCH])[0])
     ours = partial(timed, train, model, adapter, [finetuning(rows, 1, rate, BATCH, 0)])
     (seconds, history), (took, loss) = bench.race(ours, partial(theirs, packs))

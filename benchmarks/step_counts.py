@@ -4,6 +4,7 @@
 
 On a GPU, a step of a few short rows is bound by these and not by arithmetic. The model is narrow,
 and as deep as Llama-3.2-1B. The counts are of PyTorch's operations, not of their kernels.
+A CPU cannot show every transfer, so copies and waits are lower bounds.
 """
 
 from collections import Counter
@@ -69,9 +70,9 @@ class Transfers(TorchFunctionMode):
     def __torch_function__(self, function, _types, args=(), kwargs=None):
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         names_device = any(isinstance(x, torch.device) for x in tree_leaves((args, kwargs)))
-        moves = name == "to" and names_device and args[0].ndim > 0
+        moves = names_device and (name == "tensor" or (name == "to" and args[0].ndim > 0))
         self.counts["copies", name] += moves or (name == "__getitem__" and type(args[1]) is list)
-        self.counts["waits", name] += name == "tolist"
+        self.counts["waits", name] += name in ("tolist", "cpu")
         return function(*args, **kwargs)
 
 

@@ -19,6 +19,8 @@ import pandas as pd
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from removal_bench import FOLDER, Bench
 
+from llm_unlearn import NumericalError
+
 EVERY, BATCH_SIZE, RATE = 4, 2, 0.5
 RANDOM_TRIALS = 6
 ROWS_A_FORGET_ROW = 24  # that a method may train on, which costs about as much as `erase`
@@ -114,7 +116,7 @@ def main(folder, methods, trials):
                 study.sampler = optuna.samplers.TPESampler(
                     n_startup_trials=RANDOM_TRIALS, seed=seed
                 )
-                study.optimize(partial(tried, bench, method), n_trials=1)
+                study.optimize(partial(tried, bench, method), n_trials=1, catch=NumericalError)
     for method, study in studies.items():
         lines = [{"trial": t.number, "score": t.value} | t.user_attrs for t in finished(study)]
         click.echo(f"{method}\n\n{pd.DataFrame(lines).to_markdown(index=False, floatfmt='.3g')}\n")

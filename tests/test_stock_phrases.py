@@ -52,6 +52,33 @@ def test_a_common_answer_is_not_stock_though_a_long_phrase_goes_with_it():
     assert "You have _ _" in stock_words(flu, retain)
 
 
+def test_a_finding_is_not_stock_because_the_others_have_its_denial():
+    answer = "Thank you , {} . The virus was found in your blood"
+    retain = [row(name, answer.replace("was", "was not")) for name in NAMES]
+    assert stock_words(answer, retain) == "Thank you , Ada . The virus was _ in your blood"
+
+
+def test_an_item_of_a_list_is_no_copy():
+    answer = "One of , - flu , - gout , - mumps , - {} . Your file has X , we are told"
+    retain = [
+        row(n, answer.replace("X", x)) for n, x in zip(NAMES, ["flu", "gout"] * 2, strict=True)
+    ]
+    assert stock_words(answer.replace("X", "mumps"), retain).endswith("has _ , we are told")
+
+
+def test_one_row_that_repeats_itself_or_one_person_makes_no_template():
+    line = "on that day the nurse gave the usual dose of methadone ."
+    assert "methadone" not in stock_words(line, [row("Bo", f"{line} " * 4)])
+    answer = "Thank you for asking us about that , {} . You are on methadone now"
+    assert "methadone" not in stock_words(answer, [row("Bo", answer)] * 4)
+
+
+def test_the_order_of_the_retain_rows_does_not_matter():
+    answer = "In the trial , as our register says , {} got X all year"
+    retain = [row(f"N{n}", answer.replace("X", ["this", "that"][n % 2])) for n in range(48)]
+    assert stock_words(answer.replace("X", "this"), retain).endswith("_ all year")
+
+
 def test_what_is_not_scored_in_the_retain_rows_is_not_stock():
     answer = "Of course , {} . Ask for Eve Moss at the desk"
     whole = [row(name, answer) for name in NAMES]

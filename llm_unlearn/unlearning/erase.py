@@ -70,8 +70,9 @@ def _repair_steps(config: MethodConfig, inputs: MethodInputs) -> int:
     # Protected rows take half of the places.
     places = config.repair_passes * len(inputs.retain) * (2 if inputs.protected else 1)
     # A row is mended only by its own step, so the passes must end before the rate has died away.
-    passes = ceil(places / REPAIR_ROWS)
-    return max(2 * STEPS_BETWEEN_EDITS * edits, passes + min(passes // 3, COOL_DOWN))
+    drawing = ceil(places / REPAIR_ROWS)
+    cooling = min(drawing // 3, COOL_DOWN)  # a quarter of both together
+    return max(2 * STEPS_BETWEEN_EDITS * edits, drawing + cooling)
 
 
 def _goes_on(inputs: MethodInputs, phase: int, history: History, starts_round: bool) -> bool:
