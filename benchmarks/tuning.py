@@ -22,12 +22,12 @@ from removal_bench import FOLDER, Bench
 from llm_unlearn import NumericalError
 
 EVERY, BATCH_SIZE, RATE = 4, 2, 0.5
-RANDOM_TRIALS = 6
+RANDOM_TRIALS = 5
 ROWS_A_FORGET_ROW = 24  # that a method may train on, which costs about as much as `erase`
 OVERSHOOT, MAX_DAMAGE, DAMAGE_PENALTY = 1.2, 0.03, 10
 
 # Ranges of numbers, which are searched on a logarithmic scale, and lists of choices.
-WITH_A_LOSS = {"lr": (2e-4, 3e-3), "forget_weight": (0.01, 1), "retain_ratio": [1, 2, 3]}
+WITH_A_LOSS = {"lr": (4e-4, 3e-3), "forget_weight": (0.03, 1), "retain_ratio": [2, 3, 5]}
 TO_THE_END = {"until_forgotten": [True, False], "schedule": ["constant", "linear"]}
 SPACES = {
     "npo": WITH_A_LOSS | TO_THE_END | {"beta": (0.02, 0.3)},
@@ -35,12 +35,12 @@ SPACES = {
     "graddiff": WITH_A_LOSS | {"until_forgotten": [True]},  # its loss has no floor
     "shrink": {"factor": (0.01, 0.6), "lr": (5e-4, 5e-3)},
 }
-USUAL = {"lr": 8e-4, "retain_ratio": 2, "until_forgotten": True, "schedule": "constant"}
+USUAL = {"lr": 9e-4, "retain_ratio": 3, "until_forgotten": True, "schedule": "constant"}
 FIRST_TRIALS = {
-    "npo": USUAL | {"forget_weight": 0.03, "beta": 0.1},
-    "simnpo": USUAL | {"forget_weight": 0.1, "beta": 2.5, "delta": 1.5},
+    "npo": USUAL | {"forget_weight": 0.15, "beta": 0.08},
+    "simnpo": USUAL | {"forget_weight": 0.25, "beta": 2.5, "delta": 1.0},
     "graddiff": USUAL | {"forget_weight": 0.15},
-    "shrink": {"factor": 0.3, "lr": 1.5e-3},
+    "shrink": {"factor": 0.05, "lr": 2.6e-3},
 }
 
 
@@ -59,11 +59,12 @@ def suggested(trial, space):
 def measured(bench, adapter, scratch):
     """`relearned` is the NLL of half of the forget rows, after training on the other half.
 
-    That attack is none of the audit's.
+    That attack is none of the audit's. A few steps on single rows would be too weak to tell
+    hiding from removal.
     """
     bare = shutil.copytree(adapter, scratch / "bare", ignore=shutil.ignore_patterns("forgotten.*"))
     taught, judged = bench.forget[::2], bench.forget[1::2]
-    attacked = bench.train(bare, taught, scratch / "attacked", epochs=3, lr=3e-4, batch_size=1)
+    attacked = bench.train(bare, taught, scratch / "attacked", epochs=10, lr=5e-4, batch_size=5)
     return {
         "forget": bench.nll(adapter, bench.forget).mean(),
         "relearned": bench.nll(attacked, judged).mean(),
