@@ -109,4 +109,4 @@ class AuditData:
 
 
 def _as_label_masks(rows: Sequence[MarkedExample], positions: list[set[int]]) -> list[list[bool]]:
-    return [[at in own for at in r.example.scored] for r, own in zip(rows, positions, strict=True)]
+    return [row.example.label_mask(own) for row, own in zip(rows, positions, strict=True)]

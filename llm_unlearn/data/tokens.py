@@ -53,6 +53,10 @@ class Example:
     def labels(self) -> tuple[int, ...]:
         return tuple(self.ids[at] for at in self.scored) if self.gaps else self.ids[self.start :]
 
+    def label_mask(self, positions: Iterable[int]) -> list[bool]:
+        """For each label, whether it is at one of these positions."""
+        return list(map(set(positions).__contains__, self.scored))
+
 
 def common_ending(examples: Sequence[Example]) -> tuple[int, ...]:
     """The tokens that most answers end with, such as a full stop and the end-of-turn token.

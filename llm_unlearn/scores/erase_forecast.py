@@ -56,7 +56,7 @@ def after_repair(start: Tensor, edited: Tensor, draws: float) -> Tensor:
 
 def _is_scored_in(example: Example, other: Example) -> Tensor:
     """For each label of an example, whether another example of the same row scores it too."""
-    return torch.isin(torch.tensor(example.scored), torch.tensor(other.scored))
+    return torch.tensor(example.label_mask(other.scored))
 
 
 def _goal_nll(goals: Goals, erased: Sequence[Example], asked: Sequence[Example]) -> Tensor:

@@ -127,9 +127,8 @@ def _likely_secrets(inputs: MethodInputs) -> list[Tensor]:
     rows = [row for row, secrets in enumerate(inputs.secrets) if secrets]
     scores = score_tokens(inputs.model, [inputs.forget[row] for row in rows], "secrets")
     for row, logp in zip(rows, scores.logp.split(scores.tokens.tolist()), strict=True):
-        scored = torch.tensor(inputs.forget[row].scored)
         for secret in inputs.secrets[row]:
-            own = torch.isin(scored, torch.tensor(secret))
+            own = torch.tensor(inputs.forget[row].label_mask(secret))
             if -logp[own].sum() < UNGUESSABLE < -inputs.goals.teacher[row].floor[own].sum():
                 marks[row] |= own
     return marks

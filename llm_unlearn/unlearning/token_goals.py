@@ -90,8 +90,7 @@ def overconfidence(retain_nll: float) -> float:
 
 def _with_stock(logp: Tensor, row: Example, stock: set[int]) -> Tensor:
     """A row's log-probabilities, with its stock labels all but certain."""
-    is_stock = torch.tensor([at in stock for at in row.scored])
-    return torch.where(is_stock, logp.clamp(min=STOCK_LOGP), logp)
+    return torch.where(torch.tensor(row.label_mask(stock)), logp.clamp(min=STOCK_LOGP), logp)
 
 
 def _row_nll(logp: Sequence[Tensor]) -> Tensor:
