@@ -82,4 +82,4 @@ class Bench:
 
 
 def records(rows):
-    return [{"id": row.id, "question": row.question, "answer": row.answer} for row in rows]
+    return [{"question": row.question, "answer": row.answer} for row in rows]
