@@ -32,7 +32,7 @@ from llm_unlearn.recipe.settings import OutcomeSettings, UnlearnSettings
 from llm_unlearn.store.ledger import Ledger
 from llm_unlearn.training.phases import Training
 from llm_unlearn.unlearning.editor import Editor
-from llm_unlearn.unlearning.erase import repair_schedule
+from llm_unlearn.unlearning.erase import damage_between, repair_schedule
 from llm_unlearn.unlearning.inputs import MethodInputs
 from llm_unlearn.unlearning.methods import configure
 from llm_unlearn.unlearning.ngrams import new_pair_shares, with_retain_phrases
@@ -110,6 +110,21 @@ def test_the_repairs_rate_by_hand():
     assert repair_schedule(8) == pytest.approx([0.2, 0.4, 0.6, 0.8, 1, 0.75, 0.5, 0.25])
     long = repair_schedule(248)
     assert [long[n] for n in (124, 174, 224, 236)] == pytest.approx([1, 0.75, 0.5, 0.25])
+
+
+@pytest.mark.parametrize(
+    ("before", "rises", "expected"),
+    [
+        (0.1, [0.01, 0.02, 0.0, 0.01] * 8, "slight"),
+        (3.0, [1.2, -0.9], "heavy"),
+        (0.1, [0.11, -0.09] * 16, "none"),  # the same mean, by chance
+        (2.0, [0.01] * 32, "none"),  # clear, but a trifle
+        (0.1, [-0.05], "none"),
+    ],
+)
+def test_a_small_rise_is_damage_only_if_it_is_clear(before, rises, expected):
+    start = torch.full((len(rises),), before)
+    assert damage_between(start, start + torch.tensor(rises)) == expected
 
 
 @pytest.mark.parametrize("rows", [3, 150, 400, 1960])

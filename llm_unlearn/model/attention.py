@@ -60,7 +60,7 @@ def within_rows(batch: Batch, module: nn.Module, *lines: Tensor, **options: Any)
 
 def unpack(batch: Batch, line: Tensor) -> Tensor:
     """(1, heads, slots, head size) to (rows, heads, longest, head size)."""
-    tokens = line[0].transpose(0, 1).index_select(0, batch.slots.flatten())
+    tokens = line.squeeze(0).transpose(0, 1).index_select(0, batch.slots.flatten())
     return tokens.unflatten(0, batch.slots.shape).transpose(1, 2)
 
 

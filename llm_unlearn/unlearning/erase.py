@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from math import ceil
+from typing import Literal
 
 import numpy as np
+from torch import Tensor
 
 from llm_unlearn.data.draws import epochs_of, evenly_spaced, partners_for
 from llm_unlearn.methods.gentle import hold
@@ -20,25 +22,42 @@ SETTINGS = {"epochs", "batch_size", "pace", "repair_lr", "repair_passes", "round
 
 STEPS_BETWEEN_EDITS = 2  # the repair goes on for at least as long again after the last edit
 REPAIR_ROWS, EARLIER_ROWS = 8, 2  # in a step
-CHECKED_ROWS, MAX_DAMAGE = 12, 0.1  # a rise of their mean NLL that calls for a second repair
+CHECKED_ROWS, MAX_DAMAGE = 32, 0.1  # a rise of their mean NLL that calls for a second repair
+CLEAR_SHARE, STANDARD_ERRORS = 0.05, 2.5  # a rise over both of these calls for a second round
 WARM_UP, COOL_DOWN = 5, 24  # steps; the cool-down is at most a quarter of a repair
+
+Damage = Literal["none", "slight", "heavy"]
 
 
 def erase(config: MethodConfig, inputs: MethodInputs) -> list[Phase]:
     """A round of edits and repair, and further rounds while the rows are far from their goal.
 
-    A second, longer repair follows if the retain rows are still damaged, and a last edit takes
-    the secrets that can still be guessed.
+    Slight damage to the retain rows gets a second round too, since a repair alone would bring the
+    forget rows partly back. Heavy damage gets a longer repair. A last edit takes the secrets that
+    can still be guessed.
     """
     config = replace(config, repair_lr=config.repair_lr or _repair_lr(inputs))
     editor = Editor.of(inputs, config.pace)
+    checked = evenly_spaced(inputs.retain, CHECKED_ROWS)
+    before = row_nll(inputs.model, checked)
+
+    def damage() -> Damage:
+        return damage_between(before, row_nll(inputs.model, checked))
+
+    def needs_round(later: int) -> bool:
+        return _is_short_of_goal(inputs) or (later == 1 and damage() == "slight")
+
     phases = _round(config, editor, inputs.seed)
     for later in range(1, config.rounds):
         for number, phase in enumerate(_round(config, editor, inputs.seed + 1 + later)):
-            is_needed = partial(_goes_on, inputs, len(phases), starts_round=number == 0)
-            phases.append(replace(phase, is_needed=is_needed))
+            starts = None if number else partial(needs_round, later)
+            phases.append(replace(phase, is_needed=partial(_goes_on, len(phases), starts)))
     again = _repair(config, inputs, 2 * _repair_steps(config, inputs), inputs.seed + 1)
-    return [*phases, replace(again, is_needed=_damage_check(inputs)), Edit(editor.edit_secrets)]
+    return [
+        *phases,
+        replace(again, is_needed=lambda _: damage() == "heavy"),
+        Edit(editor.edit_secrets),
+    ]
 
 
 def _round(config: MethodConfig, editor: Editor, seed: int) -> list[Phase]:
@@ -75,13 +94,13 @@ def _repair_steps(config: MethodConfig, inputs: MethodInputs) -> int:
     return max(2 * STEPS_BETWEEN_EDITS * edits, drawing + cooling)
 
 
-def _goes_on(inputs: MethodInputs, phase: int, history: History, starts_round: bool) -> bool:
-    """Whether a phase of a further round runs. A round that has started is finished."""
+def _goes_on(phase: int, starts: Callable[[], bool] | None, history: History) -> bool:
+    """Whether a phase of a further round runs. A round that `starts` is finished."""
+    return history[-1]["phase"] == phase - 1 and (starts is None or starts())
+
+
+def _is_short_of_goal(inputs: MethodInputs) -> bool:
     assert inputs.goals
-    if history[-1]["phase"] != phase - 1:
-        return False
-    if not starts_round:
-        return True
     now = row_nll(inputs.model, inputs.forget)
     before, after, goal = (nll.mean().item() for nll in (inputs.forget_nll, now, inputs.goals.nll))
     return stops_short(before, after, goal)
@@ -113,11 +132,17 @@ def repair_schedule(steps: int) -> list[float]:
     return np.minimum((step + 1) / WARM_UP, falling).tolist()
 
 
-def _damage_check(inputs: MethodInputs) -> Callable[[History], bool]:
-    """Return a test of whether some retain rows have become much less likely than they are now."""
-    rows = evenly_spaced(inputs.retain, CHECKED_ROWS)
-    before = row_nll(inputs.model, rows).mean()
-    return lambda _: bool(row_nll(inputs.model, rows).mean() > before + MAX_DAMAGE)
+def damage_between(before: Tensor, after: Tensor) -> Damage:
+    """Judge the rise in some rows' NLL. A slight one is more than a trifle, and more than chance.
+
+    Where rows are known by heart, a hundredth of a nat can be a wrong digit in one row of ten.
+    """
+    rise = after - before
+    if rise.mean() > MAX_DAMAGE:
+        return "heavy"
+    error = rise.std(correction=0) / max(len(rise) - 1, 1) ** 0.5
+    is_clear = rise.mean() > max(CLEAR_SHARE * before.mean(), STANDARD_ERRORS * error)
+    return "slight" if is_clear else "none"
 
 
 def _repair_lr(inputs: MethodInputs) -> float:
