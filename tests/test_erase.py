@@ -33,6 +33,7 @@ from llm_unlearn.store.ledger import Ledger
 from llm_unlearn.training.phases import Training
 from llm_unlearn.unlearning.editor import Editor
 from llm_unlearn.unlearning.erase import damage_between, repair_schedule
+from llm_unlearn.unlearning.goals import Goals
 from llm_unlearn.unlearning.inputs import MethodInputs
 from llm_unlearn.unlearning.methods import configure
 from llm_unlearn.unlearning.ngrams import new_pair_shares, with_retain_phrases
@@ -371,7 +372,8 @@ def test_a_round_that_stops_short_is_followed_by_another(shop, tmp_path):
     assert by_default.forget_after > once.forget_after + 0.2
 
 
-def test_the_last_edit_takes_only_secrets_that_can_still_be_guessed(shop, tmp_path):
+def loaded(shop, tmp_path):
+    """The shop's model and adapter in training, with its forget and retain examples."""
     recipe = load_recipe(
         None, SETTINGS | {"model.name": shop.model, "model.adapter": shop.original}
     )
@@ -380,7 +382,31 @@ def test_the_last_edit_takes_only_secrets_that_can_still_be_guessed(shop, tmp_pa
         tiny.write_jsonl(tmp_path / f"{n}.jsonl", rows) for n, rows in enumerate((FORGET, RETAIN))
     ]
     forget, retain = (loader.examples(Job(recipe, tmp_path).rows(str(file))) for file in files)
-    model, adapter = loader.trainable(0)
+    return *loader.trainable(0), forget, retain
+
+
+def test_slight_damage_gets_a_second_round_and_heavy_damage_a_longer_repair(shop, tmp_path):
+    model, adapter, forget, retain = loaded(shop, tmp_path)
+    nll, start, before = row_nll(model, forget), adapter.vector(), row_nll(model, retain).mean()
+    known = {"goals": Goals(nll - 1, "reached"), "curvature_rows": retain}
+    inputs = MethodInputs(model, adapter, forget, retain, nll - 2, **known)
+    phases = configure("erase", UnlearnSettings(rounds=2)).phases(inputs)
+    second, *_, repair = (at for at, phase in enumerate(phases) if phase.is_needed)
+
+    def needed_after_a_rise_of(least):
+        for share in torch.arange(1, 0.5, -0.005):
+            adapter.assign(share * start)
+            if row_nll(model, retain).mean() >= before + least:
+                break
+        return [phases[at].is_needed([{"phase": second - 1}]) for at in (second, repair)]
+
+    assert needed_after_a_rise_of(0) == [False, False]
+    assert needed_after_a_rise_of(0.06) == [True, False]
+    assert needed_after_a_rise_of(0.11) == [False, True]
+
+
+def test_the_last_edit_takes_only_secrets_that_can_still_be_guessed(shop, tmp_path):
+    model, adapter, forget, retain = loaded(shop, tmp_path)
     numbers = [row.scored[4:12] for row in forget]  # within "Your order A1234567"
     order = Example.scoring(forget[0].ids, numbers[0])
 
