@@ -388,7 +388,8 @@ def loaded(shop, tmp_path):
 def test_slight_damage_gets_a_second_round_and_heavy_damage_a_longer_repair(shop, tmp_path):
     model, adapter, forget, retain = loaded(shop, tmp_path)
     nll, start, before = row_nll(model, forget), adapter.vector(), row_nll(model, retain).mean()
-    known = {"goals": Goals(nll - 1, "reached"), "curvature_rows": retain}
+    goals = Goals(nll - 1, "reached", retain_nll=row_nll(model, retain))
+    known, history = {"goals": goals, "curvature_rows": retain}, []
     inputs = MethodInputs(model, adapter, forget, retain, nll - 2, **known)
     phases = configure("erase", UnlearnSettings(rounds=2)).phases(inputs)
     second, *_, repair = (at for at, phase in enumerate(phases) if phase.is_needed)
@@ -398,7 +399,8 @@ def test_slight_damage_gets_a_second_round_and_heavy_damage_a_longer_repair(shop
             adapter.assign(share * start)
             if row_nll(model, retain).mean() >= before + least:
                 break
-        return [phases[at].is_needed([{"phase": second - 1}]) for at in (second, repair)]
+        history.append({"phase": second - 1})
+        return [phases[at].is_needed(history) for at in (second, repair)]
 
     assert needed_after_a_rise_of(0) == [False, False]
     assert needed_after_a_rise_of(0.06) == [True, False]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from math import ceil
 from typing import Literal
 
@@ -22,7 +22,7 @@ SETTINGS = {"epochs", "batch_size", "pace", "repair_lr", "repair_passes", "round
 
 STEPS_BETWEEN_EDITS = 2  # the repair goes on for at least as long again after the last edit
 REPAIR_ROWS, EARLIER_ROWS = 8, 2  # in a step
-CHECKED_ROWS, MAX_DAMAGE = 32, 0.1  # a rise of their mean NLL that calls for a second repair
+MAX_DAMAGE = 0.1  # a rise of the retain rows' mean NLL that calls for a second repair
 CLEAR_SHARE, STANDARD_ERRORS = 0.05, 2.5  # a rise over both of these calls for a second round
 WARM_UP, COOL_DOWN = 5, 24  # steps; the cool-down is at most a quarter of a repair
 
@@ -38,14 +38,16 @@ def erase(config: MethodConfig, inputs: MethodInputs) -> list[Phase]:
     """
     config = replace(config, repair_lr=config.repair_lr or _repair_lr(inputs))
     editor = Editor.of(inputs, config.pace)
-    checked = evenly_spaced(inputs.retain, CHECKED_ROWS)
-    before = row_nll(inputs.model, checked)
+    assert inputs.goals and inputs.goals.retain_nll is not None
+    before = inputs.goals.retain_nll
+    checked = evenly_spaced(inputs.retain, len(before))
 
-    def damage() -> Damage:
+    @cache  # two phases may ask after the same step
+    def damage_after(_steps: int) -> Damage:
         return damage_between(before, row_nll(inputs.model, checked))
 
-    def needs_round(later: int) -> bool:
-        return _is_short_of_goal(inputs) or (later == 1 and damage() == "slight")
+    def needs_round(later: int, steps: int) -> bool:
+        return _is_short_of_goal(inputs) or (later == 1 and damage_after(steps) == "slight")
 
     phases = _round(config, editor, inputs.seed)
     for later in range(1, config.rounds):
@@ -55,7 +57,7 @@ def erase(config: MethodConfig, inputs: MethodInputs) -> list[Phase]:
     again = _repair(config, inputs, 2 * _repair_steps(config, inputs), inputs.seed + 1)
     return [
         *phases,
-        replace(again, is_needed=lambda _: damage() == "heavy"),
+        replace(again, is_needed=lambda history: damage_after(len(history)) == "heavy"),
         Edit(editor.edit_secrets),
     ]
 
@@ -94,9 +96,9 @@ def _repair_steps(config: MethodConfig, inputs: MethodInputs) -> int:
     return max(2 * STEPS_BETWEEN_EDITS * edits, drawing + cooling)
 
 
-def _goes_on(phase: int, starts: Callable[[], bool] | None, history: History) -> bool:
+def _goes_on(phase: int, starts: Callable[[int], bool] | None, history: History) -> bool:
     """Whether a phase of a further round runs. A round that `starts` is finished."""
-    return history[-1]["phase"] == phase - 1 and (starts is None or starts())
+    return history[-1]["phase"] == phase - 1 and (starts is None or starts(len(history)))
 
 
 def _is_short_of_goal(inputs: MethodInputs) -> bool:

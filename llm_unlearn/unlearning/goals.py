@@ -30,6 +30,7 @@ class Goals:
         teacher: Each row's targets for its tokens, if the method reads them.
         novelty: For each row's labels, the chance that retain rows would not have taught them.
         by_heart: From 0 to 1, how well the model has memorised its rows.
+        retain_nll: The NLL of some evenly spaced retain rows, from which that was judged.
     """
 
     nll: Tensor
@@ -37,6 +38,7 @@ class Goals:
     teacher: Sequence[TeacherTargets] = ()
     novelty: Sequence[Tensor] = ()
     by_heart: float = 1.0
+    retain_nll: Tensor | None = None
 
 
 def find_goals(

@@ -5,6 +5,7 @@ TOFU authors than the reported ones, the quickstart, and other support chats tha
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -25,7 +26,7 @@ from llm_unlearn.unlearning.targets import floor_nll, teacher_targets
 # under half of the adapter. Its other guesses are the latter's, sharpened.
 OF_NAIVE, OF_HALF, SHARPENING = 0.45, 1.3, 1.4
 STOCK_LOGP = -0.01
-RETAIN_ROWS = 32  # that show how well the model has memorised
+RETAIN_ROWS = 32  # that show how well the model has memorised, and later whether it is damaged
 MEMORISED, HALF_LEARNED = 0.25, 0.5  # their NLL
 
 
@@ -46,10 +47,12 @@ def token_goals(
     naive = naive_logp(model, adapter, forget, retain)
     expected = list(map(_with_stock, naive, forget, stock_labels(forget, retain), strict=True))
     novelty = [-torch.expm1(logp) for logp in expected]
-    retain_nll = row_nll(model, evenly_spaced(retain, RETAIN_ROWS)).mean().item()
+    sample_nll = row_nll(model, evenly_spaced(retain, RETAIN_ROWS))
+    retain_nll = sample_nll.mean().item()
     by_heart = min(max((HALF_LEARNED - retain_nll) / (HALF_LEARNED - MEMORISED), 0), 1)
+    goals = partial(Goals, novelty=novelty, by_heart=by_heart, retain_nll=sample_nll)
     if reference:
-        return Goals(floor_nll(reference), "the reference model", reference, novelty, by_heart)
+        return goals(floor_nll(reference), "the reference model", reference)
     if holdout:
         unseen = _row_nll(naive_logp(model, adapter, holdout, retain)).mean().item()
         factor, source = row_nll(model, holdout).mean().item() / unseen, "the holdout rows"
@@ -67,7 +70,7 @@ def token_goals(
         )
         for logp, own, goal in zip(expected, half, nll, strict=True)
     ]
-    return Goals(nll, source, targets, novelty, by_heart)
+    return goals(nll, source, targets)
 
 
 def naive_logp(
