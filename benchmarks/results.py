@@ -9,7 +9,8 @@ from pathlib import Path
 import pandas as pd
 
 from llm_unlearn.data.tables import read_table
-from llm_unlearn.metrics.score_evaluation import AT_RISK, headline
+from llm_unlearn.metrics.at_risk import AT_RISK
+from llm_unlearn.metrics.score_evaluation import headline
 
 INTERVAL = "{0.spearman:.2f} [{0.ci_low:.2f}, {0.ci_high:.2f}]".format
 

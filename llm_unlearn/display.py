@@ -8,8 +8,9 @@ lazy import pandas as pd
 
 from llm_unlearn.errors import first_few
 lazy from llm_unlearn.commands.run import RunResult
+lazy from llm_unlearn.metrics.at_risk import rows_at_risk
 lazy from llm_unlearn.metrics.score_evaluation import headline
-lazy from llm_unlearn.reporting.at_risk import finding, rows_at_risk
+lazy from llm_unlearn.reporting.at_risk import finding
 lazy from llm_unlearn.reporting.results import with_titles
 lazy from llm_unlearn.unlearning.outcome import Outcome
 

@@ -1,5 +1,6 @@
 """The forecast for `erase`: its parts by hand, and the whole against real runs."""
 
+import json
 import math
 
 import pandas as pd
@@ -13,7 +14,7 @@ import llm_unlearn
 from llm_unlearn import display
 from llm_unlearn.data.tables import write_table
 from llm_unlearn.data.tokens import Example
-from llm_unlearn.metrics.score_evaluation import AT_RISK
+from llm_unlearn.metrics.at_risk import AT_RISK
 from llm_unlearn.model.forward import row_nll
 from llm_unlearn.scores.blame import edit_responsibility
 from llm_unlearn.scores.erase_forecast import GAIN, SURVIVAL, after_repair
@@ -82,6 +83,20 @@ def test_only_rows_that_are_at_risk_are_shown():
     assert "-0.2" not in summary(0.11, -0.2)
     assert "protect.ranking=r.csv" in summary(0.11, -0.2)
     assert "-0.2" in summary(0.09, -0.2, forecast=0)  # `risk` is another score, and not in nats
+
+
+@pytest.mark.parametrize(
+    ("risks", "rows", "expected"),
+    [([0.09, -0.2, 0], 0, []), ([0.11, 0.09, 0.3], 0, [2, 0]), ([0.01, -0.2, 0.09], 2, [2, 0])],
+)
+def test_a_ranking_protects_the_rows_at_risk_unless_a_number_is_set(
+    shop, tmp_path, risks, rows, expected
+):
+    table = {"id": [row["id"] for row in RETAIN[:3]], "split": "retain", "risk": risks, "blame": ""}
+    write_table(pd.DataFrame(table), ranking := tmp_path / "ranking.csv")
+    settings = {"protect": {"ranking": str(ranking), "rows": rows}, "unlearn.epochs": 1}
+    shop.call(llm_unlearn.unlearn, shop.original, out := tmp_path / "out", settings, strict=False)
+    assert json.loads((out / "manifest.json").read_text())["inputs"]["protected"] == expected
 
 
 def test_the_report_says_for_each_method_how_many_rows_are_at_risk(tmp_path):

@@ -12,7 +12,6 @@ from llm_unlearn.metrics import correlation as rank
 TARGETS = ["shift", "gap"]
 FORECASTS = ["risk", "forecast"]  # every other score is a baseline
 IN_NATS = [*FORECASTS, "pilot"]
-AT_RISK = 0.1  # nats a token; a retain row that is expected to rise by more is at risk
 NOT_SCORES = {"method", "settings", "seed", "split", "id", "rank", "question", "answer", "blame"}
 
 COLUMNS = [

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from llm_unlearn.data.tokens import Example
-from llm_unlearn.metrics.score_evaluation import AT_RISK
+from llm_unlearn.metrics.at_risk import AT_RISK
 from llm_unlearn.model.forward import TokenScores
 from llm_unlearn.runtime.files import digest
 from llm_unlearn.scores import erase_forecast, forecast

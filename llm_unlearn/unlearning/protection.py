@@ -8,9 +8,11 @@ import pandas as pd
 from llm_unlearn.data.request import Request
 from llm_unlearn.data.tables import read_table
 from llm_unlearn.errors import InputError, first_few
+from llm_unlearn.metrics.at_risk import rows_at_risk
 from llm_unlearn.recipe.settings import ProtectSettings
+from llm_unlearn.runtime.progress import log
 
-ROWS_FROM_A_RANKING = 32
+MOST_FROM_A_RANKING = 32
 
 
 def named_rows(settings: ProtectSettings, request: Request) -> list[int]:
@@ -22,8 +24,7 @@ def named_rows(settings: ProtectSettings, request: Request) -> list[int]:
         )
     ids = list(settings.ids)
     if settings.ranking:
-        risk = _retain_risks(read_table(Path(settings.ranking)), settings.ranking)
-        ids += _most_at_risk(risk, settings.rows or ROWS_FROM_A_RANKING, request)
+        ids += _top_of_ranking(settings.ranking, settings.rows, request)
     return _positions(ids, request)
 
 
@@ -33,10 +34,16 @@ def forecast_rows(risk: Sequence[float], rows: int, request: Request) -> list[in
     return _positions(_most_at_risk(by_id, rows, request), request)
 
 
-def _retain_risks(ranking: pd.DataFrame, origin: str) -> pd.Series:
+def _top_of_ranking(path: str, rows: int, request: Request) -> list[str]:
+    """The ids of the first `rows` retain rows or, for 0, of those that are really at risk."""
+    ranking = read_table(Path(path))
     if not {"id", "split", "risk"} <= set(ranking):
-        raise InputError(f"{origin} lacks id, split or risk. Give a ranking that `rank` wrote.")
-    return ranking[ranking["split"] == "retain"].groupby("id")["risk"].mean()
+        raise InputError(f"{path} lacks id, split or risk. Give a ranking that `rank` wrote.")
+    candidates = ranking[ranking["split"] == "retain"] if rows else rows_at_risk(ranking)
+    risk = candidates.groupby("id")["risk"].mean()
+    if not (ids := _most_at_risk(risk, rows or MOST_FROM_A_RANKING, request)):
+        log.info("%s has no row at risk that can be protected.", path)
+    return ids
 
 
 def _most_at_risk(risk: pd.Series, rows: int, request: Request) -> list[str]:
