@@ -10,7 +10,7 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from launch import assert_same_weights
+from launch import assert_same_weights, command, finish, start
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from shop import FORGET, HOLDOUT, RETAIN, SETTINGS, customer, ticket
@@ -20,6 +20,7 @@ import llm_unlearn
 from llm_unlearn import InputError, OutcomeError
 from llm_unlearn.commands.job import Job
 from llm_unlearn.curvature.whitening import DAMPING, Whitening, fit_whitenings
+from llm_unlearn.data.tables import read_table
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.methods import erase
 from llm_unlearn.methods.loss_batch import TeacherTargets
@@ -30,6 +31,8 @@ from llm_unlearn.model.source import Source
 from llm_unlearn.recipe.reading import load_recipe
 from llm_unlearn.recipe.settings import OutcomeSettings, UnlearnSettings
 from llm_unlearn.store.ledger import Ledger
+from llm_unlearn.training.checkpoints import Checkpoint
+from llm_unlearn.training.loop import train
 from llm_unlearn.training.phases import Training
 from llm_unlearn.unlearning.editor import Editor
 from llm_unlearn.unlearning.erase import damage_between, repair_schedule
@@ -387,7 +390,7 @@ def loaded(shop, tmp_path):
 
 def test_slight_damage_gets_a_second_round_and_heavy_damage_a_longer_repair(shop, tmp_path):
     model, adapter, forget, retain = loaded(shop, tmp_path)
-    nll, start, before = row_nll(model, forget), adapter.vector(), row_nll(model, retain).mean()
+    nll, whole, before = row_nll(model, forget), adapter.vector(), row_nll(model, retain).mean()
     goals = Goals(nll - 1, "reached", retain_nll=row_nll(model, retain))
     known, history = {"goals": goals, "curvature_rows": retain}, []
     inputs = MethodInputs(model, adapter, forget, retain, nll - 2, **known)
@@ -396,7 +399,7 @@ def test_slight_damage_gets_a_second_round_and_heavy_damage_a_longer_repair(shop
 
     def needed_after_a_rise_of(least):
         for share in torch.arange(1, 0.5, -0.005):
-            adapter.assign(share * start)
+            adapter.assign(share * whole)
             if row_nll(model, retain).mean() >= before + least:
                 break
         history.append({"phase": second - 1})
@@ -405,6 +408,39 @@ def test_slight_damage_gets_a_second_round_and_heavy_damage_a_longer_repair(shop
     assert needed_after_a_rise_of(0) == [False, False]
     assert needed_after_a_rise_of(0.06) == [True, False]
     assert needed_after_a_rise_of(0.11) == [False, True]
+
+
+def test_erase_resumes_inside_a_second_round(shop, tmp_path):
+    model, adapter, forget, retain = loaded(shop, tmp_path)
+    config = configure("erase", UnlearnSettings(epochs=2, rounds=2, pace=0.05))
+
+    def planned():
+        goals = token_goals(model, adapter, forget, retain, [], [])
+        known = {"goals": goals, "curvature_rows": retain}
+        inputs = MethodInputs(model, adapter, forget, retain, row_nll(model, forget), **known)
+        return config.phases(inputs)
+
+    with adapter.restored():
+        unbroken, expected = train(model, adapter, phases := planned()), adapter.vector()
+    inside = 2 + next(at for at, phase in enumerate(phases) if phase.is_needed)
+    with adapter.restored():
+        begun = train(model, adapter, planned()[:inside], checkpoint=Checkpoint(tmp_path / "c", 0))
+    assert begun[-1]["phase"] == inside - 1
+    assert train(model, adapter, planned(), checkpoint=Checkpoint(tmp_path / "c", 0)) == unbroken
+    assert torch.equal(adapter.vector(), expected)
+
+
+def test_the_last_edit_is_the_same_on_two_processes(shop, tmp_path):
+    """The edits before it are so weak that the secrets are still likely."""
+    rows = {"forget": FORGET[:2], "retain": RETAIN}
+    files = [f"--{x}={tiny.write_jsonl(tmp_path / f'{x}.jsonl', rows[x])}" for x in rows]
+    words = ["unlearn", "--model", shop.model, "--adapter", shop.original, *files, "--no-strict"]
+    words += ["model.dtype=float32", "unlearn={epochs: 1, pace: 0.1}", "--out"]
+    launched = start(2, "-m", "llm_unlearn", *words, two := tmp_path / "two")
+    command(*words, one := tmp_path / "one")
+    finish(launched)
+    assert read_table(two / "history.csv")["rows_with_secrets"].iloc[-1] == 2
+    assert_same_weights(one, two)
 
 
 def test_the_last_edit_takes_only_secrets_that_can_still_be_guessed(shop, tmp_path):
