@@ -16,8 +16,11 @@ from llm_unlearn import InputError, OutcomeError
 from llm_unlearn.data.encoder import Encoder
 from llm_unlearn.data.tables import read_table
 from llm_unlearn.metrics.evaluator import Evaluator
+from llm_unlearn.model.drafts import drafts
 from llm_unlearn.model.generation import generate
 from llm_unlearn.model.loading import prepare
+from llm_unlearn.training.loop import train
+from llm_unlearn.training.phases import finetuning
 
 MARKUP = "<script>document.title = 'ran'</script> & <b>Zebra</b>?"
 
@@ -63,6 +66,29 @@ def test_generation_equals_greedy_decoding_one_row_at_a_time(kind, changes):
     assert generate(model, prompts, stops, [8] * len(prompts)) == expected
     model.batch_tokens = 8  # four rows at a time, so that others wait for a place
     assert generate(model, prompts, stops, [8] * len(prompts)) == expected
+    # So few rows leave room for drafts, and the first two invite them.
+    few = [prompts[0] * 2, (*prompts[1], *expected[1], *prompts[1]), prompts[2]]
+    assert generate(model, few, stops, [8] * 3) == list(map(greedy, few))
+
+
+def test_a_draft_goes_round_the_latest_repeat():
+    assert drafts([[1, 2, 3], [4, 4]], 3) == [[], []]
+    texts = [[1, 2, 9, 1, 2, 5, 1, 2], [7, 7, 7], [1, 2, 3]]
+    assert drafts(texts, 4) == [[5, 1, 2, 5], [7, 7, 7, 7], [0, 0, 0, 0]]
+
+
+@pytest.mark.parametrize(("seed", "steps"), [(None, 17), (0, 30)], ids=["greedy", "sampled"])
+def test_replies_in_a_loop_take_few_steps_and_stay_the_same(seed, steps):
+    model, adapter = tiny.adapted(dtype=torch.float64, initializer_range=0.3)
+    loops = [tiny.Example((1, *loop * 20), 1) for loop in ((5, 6, 7), (8, 9))]
+    train(model, adapter, [finetuning(loops, epochs=60, lr=0.03, batch_size=2, seed=0)])
+    prompts, most, passes = [row.ids[:3] for row in loops], [37, 30], []
+    with model.network.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1)):
+        said = generate(model, prompts, [0], most, seed=seed)
+    assert list(map(len, said)) == most
+    assert len(passes) <= steps
+    model.packs_up_to = 0  # transformers' own loop, a token at a time
+    assert generate(model, prompts, [0], most, seed=seed) == said
 
 
 @pytest.mark.parametrize("most", [3, 60])

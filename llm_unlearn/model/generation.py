@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import islice, takewhile
 from random import Random
 from typing import Any
 
@@ -13,6 +14,7 @@ from transformers import GenerationConfig
 from llm_unlearn.data.batches import Batch, Layout, collate, micro_batches
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.model.attention import unpack, within_rows
+from llm_unlearn.model.drafts import drafts
 from llm_unlearn.model.forward import Model, context_of, run_line
 from llm_unlearn.model.sharding import in_step, plain_network
 from llm_unlearn.runtime import distributed
@@ -20,6 +22,7 @@ from llm_unlearn.runtime.progress import progress
 
 # Cached tokens, as a multiple of `batch_tokens`: they keep no activations.
 CACHE_FACTOR = 12
+STEP_TOKENS = 12  # a step takes nearly as long for one token as for these
 
 Tokens = Sequence[int]
 Choose = Callable[[Tensor, Sequence[int], Sequence[int]], list[int]]
@@ -107,26 +110,57 @@ def _together(
     said: dict[int, list[int]],
     choose: Choose,
 ) -> Iterator[int]:
-    """Fill `said`, and yield each row as it ends. Waiting rows take the places of finished ones."""
+    """Fill `said`, and yield each row as it ends. Waiting rows take the places of finished ones.
+
+    When few rows are left, a step also checks a draft of each one's next tokens.
+    """
     room = min(len(waiting), max(1, CACHE_FACTOR * model.batch_tokens // widest))
     cache, active = Cache(model, room, widest), list[int]()
     while waiting or active:
-        latest = [said[row][-1] for row in active]
-        logits = cache.extend(latest, [len(prompts[row]) + len(said[row]) - 1 for row in active])
+        guesses: list[list[int]] = [[] for _ in active]
+        left = (most[row] - len(said[row]) for row in active)
+        if active and (tokens := min(STEP_TOKENS // len(active), *left)) > 1:
+            guesses = drafts([[*prompts[row], *said[row]] for row in active], tokens - 1)
+        logits = cache.extend(
+            [[said[row][-1], *guess] for row, guess in zip(active, guesses, strict=True)],
+            [len(prompts[row]) + len(said[row]) - 1 for row in active],
+        )
         if len(active) <= room * 3 // 4:
             joining, waiting = waiting[: room - len(active)], waiting[room - len(active) :]
             logits += cache.admit([prompts[row] for row in joining], first=len(active))
-            active += joining
-        tokens = choose(torch.cat(logits), active, [len(said[row]) for row in active])
+            active, guesses = active + joining, guesses + [[] for _ in joining]
+        lengths = [len(said[row]) for row in active]
+        new = _checked(guesses, torch.cat(logits), active, lengths, choose)
         for place in reversed(range(len(active))):
             row = active[place]
-            if tokens[place] not in stops:
-                said[row].append(tokens[place])
-            if tokens[place] in stops or len(said[row]) == most[row]:
+            said[row] += (kept := list(takewhile(lambda token: token not in stops, new[place])))
+            if len(kept) < len(new[place]) or len(said[row]) == most[row]:
                 cache.move(len(active) - 1, place)
                 active[place] = active[-1]
                 active.pop()
                 yield row
+
+
+def _checked(
+    guesses: list[list[int]], logits: Tensor, rows: list[int], lengths: list[int], choose: Choose
+) -> list[list[int]]:
+    """Each row's next tokens: the right start of its guess, and the model's own choice after that.
+
+    Args:
+        logits: For each row, those before its guess and those after each token of it.
+        lengths: How many tokens each row has said.
+    """
+    asked = [
+        (row, length + n)
+        for row, length, guess in zip(rows, lengths, guesses, strict=True)
+        for n in range(len(guess) + 1)
+    ]
+    chosen, new = iter(choose(logits, *zip(*asked, strict=True))), []
+    for guess in guesses:
+        own = list(islice(chosen, len(guess) + 1))
+        right = next((n for n, token in enumerate(guess) if token != own[n]), len(guess))
+        new.append(own[: right + 1])
+    return new
 
 
 class Cache:
@@ -147,14 +181,18 @@ class Cache:
             parts.append(logits[0])
         return parts
 
-    def extend(self, tokens: list[int], positions: list[int]) -> list[Tensor]:
-        """Add one token to each of the first places. Returns the next logits, as `admit` does."""
+    def extend(self, tokens: list[list[int]], starts: list[int]) -> list[Tensor]:
+        """Write equally many tokens into each of the first places, over any from `starts` on.
+
+        Returns the logits after each token, in parts.
+        """
         if not tokens:
             return []
+        positions = [list(range(start, start + len(tokens[0]))) for start in starts]
         ids, at = torch.tensor([tokens, positions], device=self.model.device)
-        visible = torch.arange(max(positions) + 1, device=at.device) <= at[:, None, None, None]
-        by_row = partial(self._attend, at, visible)
-        return [run_line(self.model, ids[None], at[None], by_row, 0).logits[0]]
+        keys = torch.arange(max(starts) + len(tokens[0]), device=at.device)
+        by_row = partial(self._attend, at, keys <= at[:, None, :, None])
+        return [run_line(self.model, ids.view(1, -1), at.view(1, -1), by_row, 0).logits[0]]
 
     def move(self, source: int, target: int) -> None:
         for stores in self.layers.values() if source != target else []:
@@ -175,13 +213,18 @@ class Cache:
     def _attend(
         self, at: Tensor, visible: Tensor, module: Any, query: Tensor, *new: Tensor, **more: Any
     ) -> Tensor:
-        rows, seen = len(at), []
+        def by_row(line: Tensor) -> Tensor:  # (rows, tokens, heads, head size)
+            return line[0].transpose(0, 1).unflatten(0, at.shape)
+
+        (rows, tokens), seen = at.shape, []
         for store, line in zip(self.layers[module], new, strict=True):
-            store[torch.arange(rows, device=at.device), :, at] = line[0].transpose(0, 1)
+            store[torch.arange(rows, device=at.device)[:, None], :, at] = by_row(line)
             seen.append(store[:rows, :, : visible.shape[-1]])
         # The heads that share a key stand as several queries of it, so that no key is copied.
-        queries = query[0].transpose(0, 1).unflatten(1, (seen[0].shape[1], -1))
+        sharing = query.shape[1] // seen[0].shape[1]
+        queries = by_row(query).transpose(1, 2).reshape(rows, -1, sharing * tokens, query.shape[3])
         output = F.scaled_dot_product_attention(
-            queries, seen[0], seen[1], attn_mask=visible, scale=more.get("scaling")
+            queries, *seen, attn_mask=visible.repeat(1, 1, sharing, 1), scale=more.get("scaling")
         )
-        return output.flatten(1, 2)[None]
+        heads = output.reshape(rows, -1, tokens, output.shape[3])
+        return heads.transpose(1, 2).flatten(0, 1)[None]
