@@ -92,11 +92,9 @@ def tried(bench, method, trial):
 
 def study_of(bench, method):
     storage = JournalStorage(JournalFileBackend(str(bench.results / "trials.log")))
-    study = optuna.create_study(
+    return optuna.create_study(
         storage=storage, study_name=method, direction="maximize", load_if_exists=True
     )
-    study.enqueue_trial(FIRST_TRIALS[method], skip_if_exists=True)
-    return study
 
 
 def finished(study):
@@ -114,6 +112,8 @@ def main(folder, methods, trials):
         for method, study in studies.items():
             if len(finished(study)) <= number:
                 seed = len(study.trials)
+                if not number:  # also if an earlier attempt at it was cut off
+                    study.enqueue_trial(FIRST_TRIALS[method])
                 study.sampler = optuna.samplers.TPESampler(
                     n_startup_trials=RANDOM_TRIALS, seed=seed
                 )
