@@ -68,7 +68,8 @@ def test_generation_equals_greedy_decoding_one_row_at_a_time(kind, changes):
     assert generate(model, prompts, stops, [8] * len(prompts)) == expected
     # So few rows leave room for drafts, and the first two invite them.
     few = [prompts[0] * 2, (*prompts[1], *expected[1], *prompts[1]), prompts[2]]
-    assert generate(model, few, stops, [8] * 3) == list(map(greedy, few))
+    model.batch_tokens = 10  # so that rows also join while others draft
+    assert generate(model, few * 3, stops, [8] * 9) == list(map(greedy, few)) * 3
 
 
 def test_a_draft_goes_round_the_latest_repeat():

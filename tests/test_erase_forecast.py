@@ -87,9 +87,9 @@ def test_only_rows_that_are_at_risk_are_shown():
 
 @pytest.mark.parametrize(
     ("risks", "rows", "expected"),
-    [([0.09, -0.2, 0], 0, []), ([0.11, 0.09, 0.3], 0, [2, 0]), ([0.01, -0.2, 0.09], 2, [2, 0])],
+    [([0.09, -0.2, 0], 0, []), ([0.11, 0.09, 0.3], 0, [2, 0, 1]), ([0.01, -0.2, 0.09], 2, [2, 0])],
 )
-def test_a_ranking_protects_the_rows_at_risk_unless_a_number_is_set(
+def test_a_ranking_protects_rows_if_any_is_at_risk_or_a_number_is_set(
     shop, tmp_path, risks, rows, expected
 ):
     table = {"id": [row["id"] for row in RETAIN[:3]], "split": "retain", "risk": risks, "blame": ""}

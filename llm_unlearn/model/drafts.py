@@ -1,7 +1,7 @@
 """Guesses at a reply's next tokens, which one decoding step can check together.
 
 A reply that is caught in a loop runs on to its limit, long after the others have ended. Its next
-tokens are those that followed the last time round. A wrong guess changes no result.
+tokens are those that followed the last time round. A wrong guess is dropped.
 """
 
 from collections.abc import Sequence

@@ -303,9 +303,9 @@ class ProtectSettings(Section):
     ids: Keys = []
     """Retain rows that must be kept. Protected rows fill half of every retain batch."""
     rows: NonNegativeInt = 0
-    """Also protect this many of the rows most at risk."""
+    """Also protect this many rows of the highest risk; with only `ranking`, 32 or none."""
     ranking: Place = None
-    """The ranking to take them from, or else it is computed. Alone: up to 32 rows at risk."""
+    """The ranking to take them from; otherwise it is computed."""
 
 
 class OutcomeSettings(Section):

@@ -12,7 +12,7 @@ from llm_unlearn.metrics.at_risk import rows_at_risk
 from llm_unlearn.recipe.settings import ProtectSettings
 from llm_unlearn.runtime.progress import log
 
-MOST_FROM_A_RANKING = 32
+ROWS_FROM_A_RANKING = 32
 
 
 def named_rows(settings: ProtectSettings, request: Request) -> list[int]:
@@ -35,15 +35,17 @@ def forecast_rows(risk: Sequence[float], rows: int, request: Request) -> list[in
 
 
 def _top_of_ranking(path: str, rows: int, request: Request) -> list[str]:
-    """The ids of the first `rows` retain rows or, for 0, of those that are really at risk."""
+    """The ids of the first `rows` retain rows. For 0, a usual number, if any is really at risk."""
     ranking = read_table(Path(path))
     if not {"id", "split", "risk"} <= set(ranking):
         raise InputError(f"{path} lacks id, split or risk. Give a ranking that `rank` wrote.")
-    candidates = ranking[ranking["split"] == "retain"] if rows else rows_at_risk(ranking)
-    risk = candidates.groupby("id")["risk"].mean()
-    if not (ids := _most_at_risk(risk, rows or MOST_FROM_A_RANKING, request)):
-        log.info("%s has no row at risk that can be protected.", path)
-    return ids
+    risk = ranking[ranking["split"] == "retain"].groupby("id")["risk"].mean()
+    top = _most_at_risk(risk, rows or ROWS_FROM_A_RANKING, request)
+    _positions(top, request)  # refuses a ranking of other rows
+    if rows or rows_at_risk(ranking)["id"].isin(top).any():
+        return top
+    log.info("%s has no row at risk that can be protected.", path)
+    return []
 
 
 def _most_at_risk(risk: pd.Series, rows: int, request: Request) -> list[str]:
