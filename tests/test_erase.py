@@ -79,6 +79,22 @@ def test_an_edit_is_the_dense_least_squares_solution(seed, tokens):
     torch.testing.assert_close(found.flatten(), expected, rtol=1e-5, atol=1e-7)
 
 
+@pytest.mark.parametrize("counted", [20, 800])
+def test_an_edit_of_many_like_tokens_in_bfloat16_is_near_that_in_float64(counted):
+    """Their kernel is nearly singular, and its ridge small if few of them have a gradient."""
+    torch.manual_seed(0)
+    x, g = ((torch.randn(size) + 0.05 * torch.randn(800, size)).bfloat16() for size in (32, 8))
+    g[counted:], overshot = 0, torch.ones(800, dtype=torch.bool)
+    a, b = torch.randn(4, 32), torch.randn(8, 4)
+
+    def change(weights, signals):
+        inputs = a.to(weights), b.to(weights), x.to(signals), g.to(signals)
+        return erase.cancel_help(*inputs, overshot, 1, Whitening([torch.eye(32, dtype=signals)]))
+
+    exact = change(torch.float64, torch.float64)
+    assert (change(torch.float32, torch.bfloat16) - exact).norm() < 0.1 * exact.norm()
+
+
 def test_the_whitening_inverts_the_second_moment_of_plain_forward_passes():
     (model, adapter), rows = tiny.adapted(dtype=torch.float64), tiny.examples(9)
     layer = next(layer for layer in adapter.layers if layer.name.endswith("1.mlp.up_proj"))

@@ -1,6 +1,7 @@
 """A GPU gives the CPU's numbers. These tests need no download and no `datasets`."""
 
 import json
+from copy import deepcopy
 
 import pandas as pd
 import pytest
@@ -14,6 +15,7 @@ from llm_unlearn.curvature.fitting import KINDS
 from llm_unlearn.data.tables import read_table
 from llm_unlearn.model.adapter import Adapter, add_lora
 from llm_unlearn.model.forward import row_nll
+from llm_unlearn.model.generation import generate
 from llm_unlearn.model.loading import prepare
 from llm_unlearn.training.loop import train
 from llm_unlearn.training.phases import finetuning
@@ -85,6 +87,16 @@ def test_replayed_graphs_train_as_plain_passes_do(kind, changes, recompute):
     assert (ends[0] - ends[1]).norm() < 1e-2 * ends[0].norm()
 
 
+@pytest.mark.parametrize(("kind", "changes"), [shape[:2] for shape in tiny.SHAPES])
+def test_replies_on_a_gpu_are_those_on_the_cpu(kind, changes):
+    network, prompts = tiny.network(kind, **changes), [row.ids * 2 for row in tiny.examples(3)]
+    cpu, gpu = (
+        generate(prepare(deepcopy(network).to(device)), prompts, [0], [12] * 3)
+        for device in ("cpu", "cuda")
+    )
+    assert gpu == cpu
+
+
 def test_a_1b_llama_in_bfloat16_packs_trains_and_gives_curvature():
     with torch.device("cuda"):
         network = AutoModelForCausalLM.from_config(LlamaConfig(**LLAMA_1B), dtype=torch.bfloat16)
@@ -94,8 +106,9 @@ def test_a_1b_llama_in_bfloat16_packs_trains_and_gives_curvature():
     rows = tiny.examples(32, longest=200)
     assert model.packs_up_to > 200
     before = row_nll(model, rows)
-    plain = torch.stack([-tiny.plain_logp(network, row).mean() for row in rows[:4]])
-    torch.testing.assert_close(before[:4], plain.detach().cpu(), atol=0.05, rtol=0)
+    with torch.no_grad():  # a live autograd graph from another stream would break the capture
+        plain = torch.stack([-tiny.plain_logp(network, row).mean() for row in rows[:4]])
+    torch.testing.assert_close(before[:4], plain.cpu(), atol=0.05, rtol=0)
 
     train(model, adapter, [finetuning(rows, epochs=3, lr=1e-3, batch_size=8, seed=0)])
     assert row_nll(model, rows).mean() < before.mean() - 1

@@ -16,7 +16,7 @@ from llm_unlearn.model.adapter import Adapter
 from llm_unlearn.model.forward import Model, local_batches, predict
 from llm_unlearn.model.gradients import input_owners
 from llm_unlearn.model.layers import Layer
-from llm_unlearn.model.precision import upcast
+from llm_unlearn.model.precision import upcast_dtype
 
 MAX_BLOCK = 2048  # a wider input's second moment is taken to be block-diagonal
 DAMPING = 0.01  # of the median diagonal: a few huge activations would dominate the mean
@@ -40,10 +40,15 @@ class Whitening:
         return cls(blocks)
 
     def whiten_with_gram(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """For (tokens, size) inputs, return Z = x Wᵀ and Z Zᵀ = x C⁻¹ xᵀ."""
+        """For (tokens, size) inputs, return Z = x Wᵀ and Z Zᵀ = x C⁻¹ xᵀ.
+
+        The latter is never rounded to half precision, which would give it negative eigenvalues.
+        """
         if self._latest is None or not torch.equal(self._latest[0], x):
             white = self._times(x, [block.T for block in self.blocks])
-            self._latest = x, white, upcast(white @ white.T)
+            gram = white.new_zeros(len(x), len(x), dtype=upcast_dtype(white.dtype))
+            add_product(gram, white.T, white.T)
+            self._latest = x, white, gram
         return self._latest[1:]
 
     def transposed(self, rows: Tensor) -> Tensor:
