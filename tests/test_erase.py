@@ -150,7 +150,9 @@ def test_a_small_rise_is_damage_only_if_it_is_clear(before, rises, expected):
 @pytest.mark.parametrize("rows", [3, 150, 400, 1960])
 def test_the_repair_draws_every_row_at_half_of_its_rate_or_more(rows):
     (model, adapter), forget = tiny.adapted(), tiny.examples(2)
-    inputs = MethodInputs(model, adapter, forget, forget[:1] * rows, None, curvature_rows=forget)
+    goals = Goals(torch.ones(2), "the test", retain_nll=torch.ones(1))
+    known = {"goals": goals, "curvature_rows": forget}
+    inputs = MethodInputs(model, adapter, forget, forget[:1] * rows, None, **known)
     config = configure("erase", UnlearnSettings(epochs=6, repair_lr=1))
     repair = [x for x in config.phases(inputs) if isinstance(x, Training) and not x.is_needed]
     steps = [step for x in repair for step in zip(x.rates, x.terms[0].batches, strict=True)]

@@ -224,7 +224,7 @@ class Cache:
         sharing = query.shape[1] // seen[0].shape[1]
         queries = by_row(query).transpose(1, 2).reshape(rows, -1, sharing * tokens, query.shape[3])
         output = F.scaled_dot_product_attention(
-            queries, *seen, attn_mask=visible.repeat(1, 1, sharing, 1), scale=more.get("scaling")
+            queries, seen[0], seen[1], visible.repeat(1, 1, sharing, 1), scale=more.get("scaling")
         )
         heads = output.reshape(rows, -1, tokens, output.shape[3])
         return heads.transpose(1, 2).flatten(0, 1)[None]
