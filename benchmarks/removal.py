@@ -25,14 +25,16 @@ from llm_unlearn.store.ledger import Ledger
 from llm_unlearn.unlearning.record import short_hash
 
 TO_THE_GOAL = {"retain_ratio": 2, "until_forgotten": True, "epochs": 8}
+SIX_EPOCHS = {"retain_ratio": 3, "epochs": 6}
 CHOSEN = {
     "original": {},
     "erase": {},
     "gentle": {},
     "npo": TO_THE_GOAL | {"lr": 8e-4, "forget_weight": 0.03},
-    "simnpo": TO_THE_GOAL | {"lr": 8e-4, "forget_weight": 0.1},
-    "graddiff": TO_THE_GOAL | {"lr": 8e-4, "forget_weight": 0.15},
-    "shrink": {"factor": 0.3, "lr": 1.5e-3},
+    "simnpo": SIX_EPOCHS
+    | {"lr": 9.3e-4, "schedule": "linear", "forget_weight": 0.38, "beta": 3.1, "delta": 1.6},
+    "graddiff": SIX_EPOCHS | {"lr": 9e-4, "forget_weight": 0.15, "until_forgotten": True},
+    "shrink": {"factor": 0.05, "lr": 2.6e-3},
     "retrain": {},
 }
 WITHHELD = 100  # retain rows
@@ -116,9 +118,11 @@ def plot(results, path):
     panels = figure.subplots(1, 2, sharey=True)
     for panel, attack in zip(panels, ("relearning", "mixed_relearning"), strict=True):
         for method, found in {found["method"]: found for found in results[::-1]}.items():
-            style = {"erase": {"linewidth": 3}, "retrain": {"color": "black", "linestyle": "--"}}
             steps, nll = zip(*found["without"]["curves"]["model"][attack], strict=True)
-            panel.plot(steps, nll, label=method, **style.get(method, {}))
+            panel.plot(steps, nll, label=method, linewidth=3 if method == "erase" else 1.5)
+        if audit := results[0].get("with"):
+            steps, nll = zip(*audit["curves"]["retrained"][attack], strict=True)
+            panel.plot(steps, nll, "k--", label="the reference")
         panel.set(title=attack, xlabel="steps on half of the forget rows")
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("NLL of the other half")
