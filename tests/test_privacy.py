@@ -164,7 +164,7 @@ def test_a_retain_row_with_a_secret_is_named_and_never_printed_protected_or_taug
 
     with pytest.raises(InputError, match=r"Take them out of protect\.ids"):
         unlearn({"ids": ["s"]})
-    assert sorted(unlearn({"ranking": str(ranking), "rows": 32})) == list(range(24))
+    assert sorted(unlearn({"ranking": str(ranking)})) == list(range(24))
 
     given = read_arguments(None, NPO, model=shop.model, forget=FORGET, **request)
     with open_job(given, None) as job:
