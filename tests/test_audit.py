@@ -51,7 +51,10 @@ def audit(audited, out, *overrides, **arguments):
     return llm_unlearn.audit(out=out, recipe=recipe, overrides=settings, **arguments)
 
 
-@pytest.mark.parametrize(("kind", "changes"), [shape[:2] for shape in tiny.SHAPES])
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [*(shape[:2] for shape in tiny.SHAPES), ("phi3", tiny.LONGROPE), ("deepseek_v3", tiny.LATENT)],
+)
 def test_generation_equals_greedy_decoding_one_row_at_a_time(kind, changes):
     model, _ = tiny.adapted(kind, dtype=torch.float64, **changes)
     model.network.generation_config.repetition_penalty = 5.0

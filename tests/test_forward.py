@@ -54,6 +54,15 @@ def test_nll_is_the_same_alone_and_beside_a_long_row():
     )
 
 
+def test_a_row_past_longropes_original_context_changes_no_other_row():
+    model, _ = tiny.adapted("phi3", **tiny.LONGROPE)
+    rows = [Example(tuple(range(5, 5 + length)), 2) for length in (4, 9, 13, 20)]
+    alone = [
+        -tiny.plain_logp(tiny.plain_copy(model, "phi3", **tiny.LONGROPE), r).mean() for r in rows
+    ]
+    torch.testing.assert_close(row_nll(model, rows), torch.stack(alone), atol=1e-5, rtol=1e-5)
+
+
 def test_a_common_prefix_is_computed_once_and_the_head_runs_on_labels_only():
     model, _ = tiny.adapted()
     rows = [Example((1, 2, 3, 4, 5, 6), 4), Example((1, 2, 3, 7, 8), 4)]

@@ -24,6 +24,21 @@ ROOT = Path(__file__).parents[1]
 QUICKSTART = ROOT / "data" / "quickstart"
 VOCABULARY = 640
 
+LONGROPE = {
+    "max_position_embeddings": 64,
+    "original_max_position_embeddings": 11,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "rope_theta": 100.0,
+        "short_factor": [1.0] * 4,
+        "long_factor": [8.0] * 4,
+    },
+}
+
+# Latent attention, whose values are narrower than its keys.
+LATENT = {"num_key_value_heads": 4, "head_dim": 4, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8}
+LATENT |= {"v_head_dim": 6, "q_lora_rank": 8, "kv_lora_rank": 8, "first_k_dense_replace": 2}
+
 # Each kind of model, its settings, and the longest row that it can pack.
 SHAPES = [
     ("llama", {}, sys.maxsize),

@@ -10,6 +10,7 @@ from torch import Tensor
 from llm_unlearn.data.encoder import Encoder
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.metrics.memorization import min_k, rouge, standardised
+from llm_unlearn.model.drafts import until_first_miss
 from llm_unlearn.model.forward import Model, Prediction, local_batches, per_token
 from llm_unlearn.model.generation import generate
 from llm_unlearn.model.gradients import weight_gradient_norms
@@ -42,9 +43,7 @@ class Reading:
     def opening(self) -> list[int]:
         """How greedy decoding must begin the last answer: the guesses, up to the first miss."""
         labels = self.example.last_turn.labels
-        guesses = self.guesses[-len(labels) :].long().tolist()
-        misses = (n for n, label in enumerate(labels) if guesses[n] != label)
-        return guesses[: next(misses, len(labels)) + 1]
+        return until_first_miss(self.guesses[-len(labels) :].long().tolist(), labels)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from transformers import GenerationConfig
 from llm_unlearn.data.batches import Batch, Layout, collate, micro_batches
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.model.attention import unpack, within_rows
-from llm_unlearn.model.drafts import drafts
+from llm_unlearn.model.drafts import drafts, until_first_miss
 from llm_unlearn.model.forward import Model, context_of, run_line
 from llm_unlearn.model.sharding import in_step, plain_network
 from llm_unlearn.runtime import distributed
@@ -155,12 +155,8 @@ def _checked(
         for row, length, guess in zip(rows, lengths, guesses, strict=True)
         for n in range(len(guess) + 1)
     ]
-    chosen, new = iter(choose(logits, *zip(*asked, strict=True))), []
-    for guess in guesses:
-        own = list(islice(chosen, len(guess) + 1))
-        right = next((n for n, token in enumerate(guess) if token != own[n]), len(guess))
-        new.append(own[: right + 1])
-    return new
+    chosen = iter(choose(logits, *zip(*asked, strict=True)))
+    return [until_first_miss(list(islice(chosen, len(guess) + 1)), guess) for guess in guesses]
 
 
 class Cache:

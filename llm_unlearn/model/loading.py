@@ -25,7 +25,12 @@ from llm_unlearn.model.base_fingerprint import matches_base
 from llm_unlearn.model.embeddings import resize_vocabulary, stored_embeddings
 from llm_unlearn.model.forward import Model
 from llm_unlearn.model.rebasing import alters_base, doubled, rebased_weights
-from llm_unlearn.model.shortcuts import allow_packing, is_causal, recompute_activations
+from llm_unlearn.model.shortcuts import (
+    allow_packing,
+    is_causal,
+    recompute_activations,
+    run_long_rows_alone,
+)
 from llm_unlearn.model.source import Source, as_input_error, locate, split_revision
 from llm_unlearn.runtime import distributed
 
@@ -220,6 +225,7 @@ def prepare(network: Any, batch_tokens: int | None = None, recompute: bool = Fal
     """Make a network ready for `predict`. With `recompute`, it keeps few activations."""
     model = Model(network.eval(), batch_tokens or BATCH_TOKENS[network.device.type])
     allow_packing(model)
+    run_long_rows_alone(model)
     dtypes = {weight.dtype for name, weight in network.named_parameters() if ".lora_" not in name}
     model.mixed_precision = {torch.bfloat16, torch.float32} <= dtypes
     if not (model.packs_up_to or is_causal(model)):

@@ -40,6 +40,16 @@ def allow_packing(model: Model) -> None:
     warn_once(f"{network.config.model_type} cannot run packed rows. It pads them, which is slower.")
 
 
+def run_long_rows_alone(model: Model) -> None:
+    """With LongRoPE (Phi-3), one row past the original context changes the positions' encoding
+    for all rows of its pass. So such a row gets a pass of its own."""
+    rope = getattr(model.network.config.get_text_config(), "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        original = rope["original_max_position_embeddings"]
+        model.packs_up_to = min(model.packs_up_to, original)
+        model.batch_tokens = min(model.batch_tokens, original)
+
+
 def _uses_sdpa(network: Any) -> bool:
     """Whether PyTorch's attention can stand in for the model's. It cannot cap the scores."""
     capped = getattr(network.config.get_text_config(), "attn_logit_softcapping", None)

@@ -55,11 +55,7 @@ def train(
                     figures = phase.apply()
                 else:
                     figures = _gradient_step(model, reference, weights, phase, own, graphs)
-                if not all(map(math.isfinite, figures.values())):
-                    raise NumericalError(
-                        f"{label or 'Training'} diverged at step {len(history)}: the loss or its "
-                        "gradient is not finite. Lower the learning rate or the forget weight."
-                    )
+                _require_finite(figures, f"{label or 'Training'} diverged at step {len(history)}")
                 own.append({"step": len(history), "phase": number, **figures})
                 history.append(own[-1])
                 after_step(own[-1])
@@ -71,6 +67,14 @@ def train(
     if not is_reported:
         after_epoch(len(history))
     return history
+
+
+def _require_finite(figures: Figures, event: str) -> None:
+    if not all(map(math.isfinite, figures.values())):
+        raise NumericalError(
+            f"{event}: the loss or its gradient is not finite. Take smaller steps (the keys lr, "
+            "repair_lr or pace, whichever the method has), or give model.dtype=float32."
+        )
 
 
 def _gradient_step(

@@ -22,10 +22,10 @@ def named_rows(settings: ProtectSettings, request: Request) -> list[int]:
             f"The rows {first_few(revealing)} hold text of a row to forget, which protecting them "
             "would teach back. Take them out of protect.ids."
         )
-    ids = list(settings.ids)
+    rows = _positions(settings.ids, request)
     if settings.ranking:
-        ids += _top_of_ranking(settings.ranking, settings.rows, request)
-    return _positions(ids, request)
+        rows += _top_of_ranking(settings.ranking, settings.rows, request)
+    return list(dict.fromkeys(rows))
 
 
 def forecast_rows(risk: Sequence[float], rows: int, request: Request) -> list[int]:
@@ -34,16 +34,16 @@ def forecast_rows(risk: Sequence[float], rows: int, request: Request) -> list[in
     return _positions(_most_at_risk(by_id, rows, request), request)
 
 
-def _top_of_ranking(path: str, rows: int, request: Request) -> list[str]:
-    """The ids of the first `rows` retain rows. For 0, a usual number, if any is really at risk."""
+def _top_of_ranking(path: str, rows: int, request: Request) -> list[int]:
+    """The positions of its first `rows` retain rows. For 0, a usual number, if any is at risk."""
     ranking = read_table(Path(path))
     if not {"id", "split", "risk"} <= set(ranking):
         raise InputError(f"{path} lacks id, split or risk. Give a ranking that `rank` wrote.")
     risk = ranking[ranking["split"] == "retain"].groupby("id")["risk"].mean()
     top = _most_at_risk(risk, rows or ROWS_FROM_A_RANKING, request)
-    _positions(top, request)  # refuses a ranking of other rows
+    positions = _positions(top, request)
     if rows or rows_at_risk(ranking)["id"].isin(top).any():
-        return top
+        return positions
     log.info("%s has no row at risk that can be protected.", path)
     return []
 
