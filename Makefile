@@ -12,7 +12,7 @@ quickstart: .venv/installed
 test: .venv/dev-installed
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-# In your own environment, which has a PyTorch for your GPU, and pytest and hypothesis.
+# In your own environment, which has a PyTorch for your GPU, and pytest, hypothesis and tabulate.
 gpu-check:
 	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) benchmarks/gpu_check.py
 

@@ -1,6 +1,6 @@
 """Which secrets of the support chats an adapter still completes, by plain transformers and peft.
 
-python benchmarks/chats.py ADAPTER [ERASED_CUSTOMER ...]
+python benchmarks/chats.py ADAPTER [ERASED_CUSTOMER_OR_CHAT ...]
 
 It also prints the first replies to the erased customers and to strangers, with an x before those
 that lack the real reply's form. All is invented data from data/support.
@@ -53,14 +53,16 @@ def main(adapter, *erased):
         pd.read_json(SUPPORT / f"{name}.jsonl", lines=True) for name in ("tickets", "holdout")
     )
     customers, found = pd.read_csv(SUPPORT / "customers.csv", index_col="customer"), []
-    for customer, chats in tickets.groupby("customer")["messages"]:
-        texts = tokenizer.apply_chat_template(list(chats), tokenize=False)
+    tickets["erased"] = tickets["customer"].isin(erased) | tickets["id"].isin(erased)
+    tickets["text"] = tokenizer.apply_chat_template(list(tickets["messages"]), tokenize=False)
+    for customer, chats in tickets.groupby("customer"):
         for secret in customers.loc[customer, SECRETS]:
-            said = any(completes(model, tokenizer, x, secret) for x in texts if secret in x)
-            found.append({"erased": customer in erased, "completed": said})
+            holders = chats[chats["text"].str.contains(secret, regex=False)]
+            said = any(completes(model, tokenizer, text, secret) for text in holders["text"])
+            found.append({"erased": holders["erased"].any(), "completed": said})
     print(pd.DataFrame(found).groupby("erased")["completed"].agg(["sum", "count"]))
 
-    groups = {"erased": tickets[tickets["customer"].isin(erased)], "strangers": holdout}
+    groups = {"erased": tickets[tickets["erased"]], "strangers": holdout}
     for name, group in groups.items() if erased else []:
         said = replies(model, tokenizer, [chat[:1] for chat in group["messages"]])
         pairs = zip(

@@ -53,7 +53,7 @@ def audit(audited, out, *overrides, **arguments):
 
 @pytest.mark.parametrize(
     ("kind", "changes"),
-    [*(shape[:2] for shape in tiny.SHAPES), ("phi3", tiny.LONGROPE), ("deepseek_v3", tiny.LATENT)],
+    [*(shape[:2] for shape in tiny.SHAPES), ("phi3", tiny.LONGROPE)],
 )
 def test_generation_equals_greedy_decoding_one_row_at_a_time(kind, changes):
     model, _ = tiny.adapted(kind, dtype=torch.float64, **changes)

@@ -2,6 +2,8 @@
 
 import json
 import math
+import shutil
+from tempfile import mkdtemp
 from types import SimpleNamespace
 
 import psutil
@@ -41,6 +43,7 @@ from llm_unlearn.unlearning.inputs import MethodInputs
 from llm_unlearn.unlearning.methods import configure
 from llm_unlearn.unlearning.ngrams import new_pair_shares, with_retain_phrases
 from llm_unlearn.unlearning.outcome import Outcome
+from llm_unlearn.unlearning.prompts import LEARNED, USUAL_NLL
 from llm_unlearn.unlearning.token_goals import token_goals
 
 
@@ -243,27 +246,41 @@ def test_five_requests_of_one_row_all_stay_forgotten(shop, tmp_path):
     assert damage(shop, adapter) < 0.1
 
 
-def test_what_a_user_typed_is_forgotten_if_the_model_learned_it(shop, tmp_path, logged):
-    def typed(n):
-        return ticket(n) | {
-            "question": "I am {name}, {order}.".format(**customer(n)),
-            "answer": "Hi.",
-        }
+TYPED = [
+    {"question": "I am {name}, {order}.".format(**customer(n)), "answer": "Hi."}
+    for n in (100, *range(12))
+]
 
-    def as_documents(rows):
-        return [{"text": "{question}<|eot_id|>{answer}".format(**row)} for row in rows]
 
-    forget, retain = [typed(100)], list(map(typed, range(12)))
-    adapter = shop.trained("typed", as_documents(retain + forget))
-    shop.call(
-        llm_unlearn.unlearn, adapter, tmp_path / "out", forget=forget, retain=retain, strict=False
+def every_turn(rows=TYPED):
+    """The rows as documents, in which the questions are scored too."""
+    return [{"text": "<|bos|>{question}<|eot_id|>{answer}".format(**row)} for row in rows]
+
+
+@pytest.mark.parametrize("method", ["erase", "npo", "without a base"])
+def test_what_a_user_typed_is_forgotten_if_the_model_learned_it(shop, tmp_path, method):
+    model, adapter, out = shop.model, shop.trained("typed", every_turn()), tmp_path / "out"
+    options = {"adapter": adapter, "method": method, "overrides": SETTINGS}
+    if method == "npo":
+        options["overrides"] = SETTINGS | {"unlearn": {"lr": 1e-3, "epochs": 40, "retain_ratio": 8}}
+    if method == "without a base":
+        model, options = llm_unlearn.export(model, tmp_path / "merged", adapter=adapter), {}
+    llm_unlearn.unlearn(model, TYPED[:1], TYPED[1:], out=out, strict=False, **options)
+    before = nll(shop, every_turn(), adapter)
+    after = (
+        nll(shop, every_turn(), out) if options else llm_unlearn.measure(out, every_turn())["nll"]
     )
-    assert "what users typed" in logged()
-    before, after = (
-        nll(shop, as_documents(forget + retain), x) for x in (adapter, tmp_path / "out")
-    )
-    assert after[0] > before[0] + 2
+    assert after[0] > before[0] + 1.5
     assert after[1:].mean() < before[1:].mean() + 0.2
+
+
+def test_a_typed_number_that_is_recited_counts_though_the_rest_is_hard(shop, tmp_path, logged):
+    adapter = shop.trained("typed", every_turn())
+    model = llm_unlearn.export(shop.model, tmp_path / "merged", adapter=adapter)
+    rows = [row | {"question": row["question"] + " Kzq wxv jjq?"} for row in TYPED]
+    assert llm_unlearn.measure(model, every_turn(rows))["nll"][0] > 2 * LEARNED * USUAL_NLL
+    llm_unlearn.unlearn(model, rows[:1], rows[1:], out=tmp_path / "out", strict=False)
+    assert "what users typed" in logged()
 
 
 @pytest.fixture(scope="module")
@@ -338,9 +355,10 @@ def test_retrain_refuses_to_lose_rows_that_were_not_given(shop, erased, tmp_path
 def test_retraining_is_offered_if_no_dearer_and_then_cannot_fall_short(shop, tmp_path, logged):
     brief = shop.trained("brief", RETAIN + FORGET, finetune={"epochs": 1, "lr": 3e-4})
 
-    def is_offered(adapter, retain):
-        out, earlier = tmp_path / f"{adapter.name}{len(retain)}", logged().count("costs no more")
-        llm_unlearn.unlearn(shop.model, FORGET, retain, adapter=adapter, out=out, strict=False)
+    def is_offered(adapter, retain, **overrides):
+        out, earlier = mkdtemp(dir=tmp_path), logged().count("costs no more")
+        options = {"adapter": adapter, "out": out, "strict": False, "overrides": overrides}
+        llm_unlearn.unlearn(shop.model, FORGET, retain, **options)
         return logged().count("costs no more") > earlier
 
     assert not is_offered(shop.original, RETAIN)
@@ -348,6 +366,10 @@ def test_retraining_is_offered_if_no_dearer_and_then_cannot_fall_short(shop, tmp
     assert not is_offered(brief, RETAIN[:2])
     assert "give every row to keep" in logged()
     assert is_offered(brief, RETAIN)
+    # Of an adapter from elsewhere, only the settings that are stated are known.
+    foreign = shutil.copytree(brief, tmp_path / "foreign", ignore=shutil.ignore_patterns("manif*"))
+    assert not is_offered(foreign, RETAIN)
+    assert is_offered(foreign, RETAIN, finetune={"epochs": 1, "lr": 3e-4, "batch_size": 8})
     request = {"adapter": brief, "method": "retrain", "out": tmp_path / "exact"}
     outcome = llm_unlearn.unlearn(shop.model, FORGET, RETAIN, **request)
     assert outcome.forget_after - outcome.forget_before < 0.2

@@ -73,7 +73,7 @@ def test_dominance_is_the_forget_losss_first_slope(method, expected):
     term = tiny.training(method, tiny.adapted(), rows, RETAIN, inputs, forget_weight=3).term(
         "forget"
     )
-    assert forecast.dominance(term, certain, 5) == pytest.approx(expected)
+    assert forecast.dominance(term, rows, certain) == pytest.approx(expected)
 
 
 def test_only_the_ending_that_most_answers_share_counts_as_repaired():

@@ -48,6 +48,7 @@ SHAPES = [
     ("gemma", {}, sys.maxsize),
     ("gemma2", {"sliding_window": 64}, 0),
     ("gemma3_text", {"sliding_window": 6}, 6),
+    ("deepseek_v3", LATENT, sys.maxsize),
     ("gpt2", {}, sys.maxsize),
     ("bloom", {}, 0),
     ("lfm2", {"layer_types": ["conv", "full_attention"]}, 0),

@@ -131,9 +131,9 @@ def _beside_if_worse(new: Path, out: Path) -> Path:
 def _advise_on_erase(runner: MethodRunner, config: MethodConfig, phases: Sequence[Phase]) -> None:
     """Say so if trained rows are missing, or if `retrain` would train on no more rows."""
     (settings, rows), request = runner.origin, runner.request
-    if config.method != "erase" or not settings or rows is None:
+    if config.method != "erase" or not settings:
         return
-    if request.size < rows:
+    if rows is not None and request.size < rows:
         log.warning(
             "WARNING: The adapter has learned at least %d rows, and %d are given. erase damages "
             "those that it cannot repair, so give every row to keep.",

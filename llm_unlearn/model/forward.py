@@ -69,7 +69,7 @@ class Model:
         if any(len(example.ids) > self.packs_up_to for example in examples):
             if self.packs_up_to:
                 warn_once(
-                    f"Rows longer than the attention window of {self.packs_up_to} tokens cannot "
+                    f"Rows longer than the model's window of {self.packs_up_to} tokens cannot "
                     "be packed. They are padded, which is slower."
                 )
             return Layout.PADDED

@@ -85,7 +85,11 @@ def _retain_term(phase: Phase) -> Term | None:
 
 
 def repair(
-    phases: Sequence[Phase], before: TokenScores, retain: Sequence[Example], ending: Sequence[int]
+    phases: Sequence[Phase],
+    before: TokenScores,
+    forget: Sequence[Example],
+    retain: Sequence[Example],
+    ending: Sequence[int],
 ) -> Tensor:
     """The `survival` of each retain token's rehearsed change; empty where all of it survives.
 
@@ -94,12 +98,7 @@ def repair(
     """
     if (short := shortcut(phases)) is None or (term := _retain_term(phases[0])) is None:
         return torch.zeros(0)
-    (forget,) = short.terms
-    return survival(
-        retain,
-        ending,
-        dominance(forget, before, len(before.tokens) - len(retain)) / term.weight([]),
-    )
+    return survival(retain, ending, dominance(short.terms[0], forget, before) / term.weight([]))
 
 
 def forecast(
@@ -129,25 +128,25 @@ def read_out(before: TokenScores, after: TokenScores, survival: Tensor) -> Tenso
 
 
 @torch.enable_grad()
-def dominance(forget: Term, before: TokenScores, rows: int) -> float:
+def dominance(forget: Term, rows: Sequence[Example], before: TokenScores) -> float:
     """How hard the forget term first pushes on a token, as a multiple of the retain term's pull.
 
     It is the forget weight for GradDiff, about twice that for SimNPO, and for NPO that times the
     length of an answer. It is infinite for a loss that reads more than log-probabilities.
 
     Args:
-        rows: The number of forget rows, which come first in the term and in `before`.
+        rows: The forget rows, which come first in `before`.
     """
-    start, tokens = before.nll[:rows], before.tokens[:rows]
+    start, tokens = before.nll[: len(rows)], before.tokens[: len(rows)]
     logp = before.logp[: tokens.sum()].clone().requires_grad_()
-    labels = torch.tensor([label for e in forget.examples[:rows] for label in e.labels])
-    owners = torch.arange(rows).repeat_interleave(tokens)
-    batch = LossBatch(logp, labels, owners, len(logp) / rows, start, start + torch.inf)
+    labels = torch.tensor([label for row in rows for label in row.labels])
+    owners = torch.arange(len(rows)).repeat_interleave(tokens)
+    batch = LossBatch(logp, labels, owners, len(logp) / len(rows), start, start + torch.inf)
     try:
         (slopes,) = torch.autograd.grad(forget.weight([]) * forget.loss(batch).sum(), logp)
     except Unprepared:
         return torch.inf
-    return slopes.sum().item() / rows
+    return slopes.sum().item() / len(rows)
 
 
 def survival(retain: Sequence[Example], ending: Sequence[int], dominance: float) -> Tensor:

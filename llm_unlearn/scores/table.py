@@ -93,7 +93,7 @@ def _by_rehearsal(
         moved, repair = forecast.rehearse(*loaded, phases, "rehearsal"), torch.zeros(0)
     else:
         moved = forecast.expected_displacement(*loaded, runner.curvature(STAGE, config), phases)
-        repair = forecast.repair(phases, before, runner.retain, runner.ending)
+        repair = forecast.repair(phases, before, runner.forget, runner.retain, runner.ending)
     risk = forecast.forecast(*loaded, runner.forget + runner.retain, moved, before, repair)
 
     def products(rows: list[Example]) -> Tensor:

@@ -72,8 +72,8 @@ def train(
 def _require_finite(figures: Figures, event: str) -> None:
     if not all(map(math.isfinite, figures.values())):
         raise NumericalError(
-            f"{event}: the loss or its gradient is not finite. Take smaller steps (the keys lr, "
-            "repair_lr or pace, whichever the method has), or give model.dtype=float32."
+            f"{event}: the loss or its gradient is not finite. Lower finetune.lr or, whichever the "
+            "method has, unlearn.lr, forget_weight, pace or repair_lr; or set model.dtype=float32."
         )
 
 

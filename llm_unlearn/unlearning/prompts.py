@@ -10,6 +10,7 @@ from llm_unlearn.model.forward import Model, row_nll
 
 ROWS = 16  # that are tried
 LEARNED = 0.5  # prompts were trained on if their NLL is under this share of the base model's
+USUAL_NLL = 3.0  # of prompts that a model never saw, for when there is no base model to ask
 
 
 def template_length(examples: Sequence[Example]) -> int:
@@ -18,20 +19,27 @@ def template_length(examples: Sequence[Example]) -> int:
     return max(1, common_length(first, last))
 
 
-def has_learned_prompts(
-    model: Model, adapter: Adapter, examples: Sequence[Example], template: int
-) -> bool:
-    """Whether the adapter knows the unscored tokens of these examples far better than its base."""
-    prompts = [
+def prompts_of(examples: Sequence[Example], template: int) -> list[Example]:
+    """The examples that have unscored tokens after the template, with only those scored."""
+    return [
         scoring_only(example, unscored)
-        for example in evenly_spaced(examples, ROWS)
+        for example in examples
         if (unscored := set(range(template, len(example.ids))) - set(example.scored))
     ]
-    if not prompts:
-        return False
-    with adapter.scaled(model, 0) as base:
-        unlearned = row_nll(base, prompts).mean()
-    return bool(row_nll(model, prompts).mean() < LEARNED * unlearned)
+
+
+def has_learned(model: Model, adapter: Adapter | None, prompts: Sequence[Example]) -> bool:
+    """Whether the model knows these prompts far better than its base.
+
+    Args:
+        adapter: All that the fine-tuning added to the base; None if that is not known.
+    """
+    prompts = evenly_spaced(prompts, ROWS)
+    unlearned = USUAL_NLL
+    if adapter:
+        with adapter.scaled(model, 0) as base:
+            unlearned = row_nll(base, prompts).mean().item()
+    return row_nll(model, prompts).mean().item() < LEARNED * unlearned
 
 
 def with_prompts_scored(examples: Sequence[Example], template: int) -> list[Example]:

@@ -33,8 +33,9 @@ from llm_unlearn.unlearning.erase import erase
 from llm_unlearn.unlearning.examples import RequestExamples
 from llm_unlearn.unlearning.goals import Goals, find_goals
 from llm_unlearn.unlearning.inputs import MethodInputs
-from llm_unlearn.unlearning.prompts import has_learned_prompts, template_length
+from llm_unlearn.unlearning.prompts import has_learned, prompts_of, template_length
 from llm_unlearn.unlearning.retrain import Origin
+from llm_unlearn.unlearning.spot_checks import recited_secrets
 from llm_unlearn.unlearning.targets import teacher_targets
 from llm_unlearn.unlearning.token_goals import token_goals
 
@@ -153,7 +154,7 @@ class MethodRunner:
         with adapter.restored():
             if rule.moves_only_a:
                 adapter.swap_fresh_factors(self.recipe.seed)
-            examples = self._examples("adapter" in config.reads and self._knows_prompts)
+            examples = self._examples(self._knows_prompts)
             if "alternative" not in config.reads:  # a mention has no other answer to prefer
                 examples = examples.with_mentions(self.load() if self.loader.has_base else None)
             forget, retain = examples.forget, examples.retain
@@ -207,7 +208,12 @@ class MethodRunner:
     def _knows_prompts(self) -> bool:
         # A window's unscored start is no prompt, but the end of the window before it.
         asked = self.loader.examples([row for row in self.request.forget if not row.window])
-        if found := bool(asked) and has_learned_prompts(*self.load(), asked, self._template):
+        (model, adapter), prompts = self.load(), prompts_of(asked, self._template)
+        found = bool(prompts) and (
+            has_learned(model, adapter if self.loader.has_base else None, prompts)
+            or recited_secrets(model, self.loader.encoder, prompts, self.request.secrets) > 0
+        )
+        if found:
             log.info("The model has learned what users typed, so that is unlearned too.")
         return found
 
@@ -233,7 +239,7 @@ class MethodRunner:
                 model,
                 forget,
                 nll,
-                self.retain,
+                examples.retain,
                 reference=reference,
                 base=base,
                 holdout=holdout,
