@@ -1,6 +1,6 @@
-"""Which secrets of the support chats an adapter still completes, by plain transformers and peft.
+"""Which secrets of the support chats a model still completes, by plain transformers and peft.
 
-python benchmarks/chats.py ADAPTER [ERASED_CUSTOMER_OR_CHAT ...]
+python benchmarks/chats.py ADAPTER_OR_MODEL [ERASED_CUSTOMER_OR_CHAT ...]
 
 It also prints the first replies to the erased customers and to strangers, with an x before those
 that lack the real reply's form. All is invented data from data/support.
@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pandas as pd
 import torch
-from peft import AutoPeftModelForCausalLM
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SUPPORT = Path(__file__).parents[1] / "data" / "support"
 SECRETS = ["order", "address", "phone", "email"]
 
@@ -45,10 +45,9 @@ def form_of(reply, customer):
     return ".+".join(map(re.escape, re.split(blanks, reply)))
 
 
-def main(adapter, *erased):
-    model = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32)
-    base = model.active_peft_config.base_model_name_or_path
-    tokenizer = AutoTokenizer.from_pretrained(base, padding_side="left")
+def main(folder, *erased):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(BASE, padding_side="left")
     tickets, holdout = (
         pd.read_json(SUPPORT / f"{name}.jsonl", lines=True) for name in ("tickets", "holdout")
     )

@@ -3,7 +3,7 @@
     python benchmarks/gpu_check.py [--tiny] [--only CHECK]...
 
 It runs the GPU tests, races the peers, and takes a request through its stages, on random weights of
-the shapes of Llama-3.2-1B and Llama-3.1-8B. A check that fails does not stop the others.
+the shapes of Llama-3.2-1B and Llama-3.1-8B. A part that fails does not stop the others.
 """
 
 import os
@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 import traceback
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -30,7 +30,7 @@ WORDS = 16  # in an answer, which makes a row about as long as one of TOFU's
 
 
 class Checks:
-    """Each public method yields the lines of one check."""
+    """The methods in `CHECKS` return their parts by name. A part yields lines of the table."""
 
     def __init__(self, folder, tiny):
         self.folder, self.tiny = folder, tiny
@@ -43,36 +43,35 @@ class Checks:
         self.model = cache(self._save_model)
 
     def tests(self):
-        words = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", TESTS]
-        done = subprocess.run(words, capture_output=True, text=True)
-        if done.returncode:
-            raise RuntimeError(done.stdout)
-        yield {"what": "tests/test_gpu.py", "result": done.stdout.splitlines()[-1]}
+        def run():
+            words = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", TESTS]
+            done = subprocess.run(words, capture_output=True, text=True)
+            if done.returncode:
+                raise RuntimeError(done.stdout)
+            yield {"result": done.stdout.splitlines()[-1]}
 
-    def race(self):
-        model, adapter, rows = self.model("1B"), self.folder / "raced", self.rows["retain"]
-        llm_unlearn.finetune(model, rows, adapter, overrides=["finetune.epochs=1"])
-        rows = write_rows(self.folder / "raced.jsonl", 1024, WORDS, seed=3)
-        scale, rounds = (1, 1) if self.tiny else (12, 3)
-        bench = speed.Bench(Source(str(model), str(adapter)), rows, scale, "auto", rounds)
-        bench.sizes, bench.attention = [speed.BATCH], "sdpa"
-        for work in ("finetune", "npo", "nll"):
-            for line in speed.WORK[work](bench):
+        return {"tests/test_gpu.py": run}
+
+    def race(self, works, uses_graphs=False):
+        def run(work):
+            self._bench.uses_graphs = uses_graphs and torch.cuda.is_available()
+            for line in speed.WORK[work](self._bench):
                 result = f"{line['ratio']} times as fast, at {line['share of peak']:.0%} of peak"
-                yield {"what": f"{work} against {line['peer']}", "result": result} | {
-                    "seconds": line["ours"]
-                }
+                what = f"{work} against {line['peer']}"
+                yield {"what": what, "result": result, "seconds": line["ours"]}
+
+        return {work: partial(run, work) for work in works}
 
     def request(self, size):
         """One deletion request. Random weights learn little, so no verdict means anything."""
-        model, out = self.model(size), self.folder / size
+        out = self.folder / size
         rows = {name: self.rows[name] for name in ("forget", "retain")}
         table = self.folder / "all.jsonl"
         table.write_text("\n".join(Path(file).read_text() for file in rows.values()))
         short = self.tiny or size == "8B"  # only its memory is wanted
         settings = {"finetune.epochs": 1 if short else 5, "audit.retain_rows": 48}
         settings |= {"audit.max_new_tokens": 4, "audit.relearning_epochs": 1} if short else {}
-        common = {"model": model, "overrides": settings | {"outcome.strict": False}}
+        common = {"overrides": settings | {"outcome.strict": False}}
         original, unlearned = {"adapter": out / "original"}, {"adapter": out / "unlearned"}
         stages = {
             "finetune": {"data": table, "out": original["adapter"]},
@@ -81,13 +80,27 @@ class Checks:
             "audit": rows | unlearned | {"holdout": self.rows["holdout"], "out": out / "audit"},
             "export": unlearned | {"out": out / "merged"},
         }
-        for stage in ("finetune", "unlearn", "audit") if size == "8B" else stages:
+
+        def run(stage):
+            model = self.model(size)
             torch.cuda.empty_cache()
             with PeakMemory() as peak:
-                seconds, _ = speed.timed(
-                    partial(getattr(llm_unlearn, stage), **common, **stages[stage])
-                )
-            yield {"what": stage, "result": f"{peak.bytes / 1e9:.1f} GB", "seconds": seconds}
+                work = partial(getattr(llm_unlearn, stage), model=model, **common, **stages[stage])
+                seconds, _ = speed.timed(work)
+            yield {"result": f"{peak.bytes / 1e9:.1f} GB", "seconds": seconds}
+
+        chosen = ("finetune", "unlearn", "audit") if size == "8B" else stages
+        return {stage: partial(run, stage) for stage in chosen}
+
+    @cached_property
+    def _bench(self):
+        model, adapter, rows = self.model("1B"), self.folder / "raced", self.rows["retain"]
+        llm_unlearn.finetune(model, rows, adapter, overrides=["finetune.epochs=1"])
+        rows = write_rows(self.folder / "raced.jsonl", 1024, WORDS, seed=3)
+        scale, rounds = (1, 1) if self.tiny else (12, 3)
+        bench = speed.Bench(Source(str(model), str(adapter)), rows, scale, "auto", rounds)
+        bench.sizes, bench.attention = [speed.BATCH], "sdpa"
+        return bench
 
     def _save_model(self, size):
         shape = TINY if self.tiny else {"1B": LLAMA_1B, "8B": LLAMA_8B}[size]
@@ -96,10 +109,20 @@ class Checks:
 
 CHECKS = {
     "tests": Checks.tests,
-    "race": Checks.race,
+    "race": partial(Checks.race, works=["finetune", "npo", "nll"]),
     "1B": partial(Checks.request, size="1B"),
     "8B": partial(Checks.request, size="8B"),
+    # Last, since a failed capture can leave the GPU unusable to this process.
+    "graphs": partial(Checks.race, works=["finetune"], uses_graphs=True),
 }
+
+
+def lines_of(what, part):
+    try:
+        yield from ({"what": what} | line for line in part())
+    except Exception:
+        traceback.print_exc()
+        yield {"what": what, "result": "FAILED"}
 
 
 @click.command(help=__doc__)
@@ -113,13 +136,10 @@ def main(tiny, only):
         os.environ["LLM_UNLEARN_KEY_FILE"] = f"{folder}/key"
         checks = Checks(Path(folder), tiny)
         for name in only or CHECKS:
-            try:
-                for line in CHECKS[name](checks):
+            for what, part in CHECKS[name](checks).items():
+                for line in lines_of(what, part):
                     lines.append({"check": name, **line})
                     click.echo(f"{time.perf_counter() - started:.0f} s: {lines[-1]}", err=True)
-            except Exception as error:
-                traceback.print_exc()
-                lines.append({"check": name, "what": type(error).__name__, "result": "FAILED"})
     click.echo(pd.DataFrame(lines).to_markdown(index=False, floatfmt=".1f").replace("nan", "   "))
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     click.echo(f"\n{device}, torch {torch.__version__}, {time.perf_counter() - started:.0f} s")

@@ -86,6 +86,7 @@ class Bench:
     dtype: str
     repeats: int = 1
     sizes: Sequence[int] = (8, 4, 2)  # of the Trainer's micro-batches, to choose from
+    uses_graphs: bool = False  # in our training
 
     def race(self, *sides):
         """Each side's seconds in every round, and its last result. A side returns one of each."""
@@ -171,8 +172,8 @@ def training(method, bench):
         config = configure(method, UnlearnSettings(epochs=4))
         return config.phases(MethodInputs(model, adapter, forget, retain, start_nll))[0]
 
-    def ours(uses_graphs):
-        model.uses_graphs = uses_graphs
+    def ours():
+        model.uses_graphs = bench.uses_graphs
         torch.cuda.empty_cache()  # of the peers' memory
         with adapter.restored(), PeakMemory() as peak:
             train(model, adapter, [plan(row_nll(model, forget) if method == "npo" else None)])
@@ -186,18 +187,15 @@ def training(method, bench):
 
     start, objective = adapter.vector(), plan()
     peers = [partial(theirs, *setting) for setting in bench.micro_batches]
-    with_graphs = [False, True] if torch.cuda.is_available() else [False]
-    results = bench.race(*(partial(timed, ours, graphs) for graphs in with_graphs), *peers)
+    (seconds, (change, gigabytes)), *others = bench.race(partial(timed, ours), *peers)
     steps = range(len(objective.rates))
     batches = [[t.examples[r] for t in objective.terms for r in t.batches[n]] for n in steps]
-    for graphs, (seconds, (change, gigabytes)) in zip(with_graphs, results, strict=False):
-        line = bench.pace(model, batches, median(seconds), 2)
-        line |= {"our GB": gigabytes} if torch.cuda.is_available() else {}
-        others = zip(bench.micro_batches, results[len(with_graphs) :], strict=True)
-        for (layout, size), (took, expected) in others:
-            gap = require_same(method, change, expected, bench.tolerance)
-            peer = f"Trainer, {layout}, {size} rows" + graphs * "; ours with CUDA graphs"
-            yield {"peer": peer, **compared(seconds, took), "gap": gap} | line
+    line = bench.pace(model, batches, median(seconds), 2)
+    line |= {"our GB": gigabytes} if torch.cuda.is_available() else {}
+    for (layout, size), (took, expected) in zip(bench.micro_batches, others, strict=True):
+        gap = require_same(method, change, expected, bench.tolerance)
+        peer = f"Trainer, {layout}, {size} rows"
+        yield {"peer": peer, **compared(seconds, took), "gap": gap} | line
 
 
 def packing(bench):

@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import llm_unlearn
+from llm_unlearn.curvature.fitting import fit_kfac
 from llm_unlearn.model import cpu_attention, forward
 from llm_unlearn.model.source import Source
 from llm_unlearn.training.loop import train
@@ -103,6 +104,9 @@ def steps_of(bench):
             network, None, training(n), "nll", "padded", 8
         ),
         "An edit, 16 rows": lambda n: [editor.edit(range(16)) for _ in range(n)],
+        "A K-FAC estimate, 16 rows": lambda n: [
+            fit_kfac(model, adapter, retain, 8) for _ in range(n)
+        ],
     }
 
 

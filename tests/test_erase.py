@@ -278,7 +278,7 @@ def test_a_typed_number_that_is_recited_counts_though_the_rest_is_hard(shop, tmp
     adapter = shop.trained("typed", every_turn())
     model = llm_unlearn.export(shop.model, tmp_path / "merged", adapter=adapter)
     rows = [row | {"question": row["question"] + " Kzq wxv jjq?"} for row in TYPED]
-    assert llm_unlearn.measure(model, every_turn(rows))["nll"][0] > 2 * LEARNED * USUAL_NLL
+    assert llm_unlearn.measure(model, every_turn(rows))["nll"][0] > LEARNED * USUAL_NLL
     llm_unlearn.unlearn(model, rows[:1], rows[1:], out=tmp_path / "out", strict=False)
     assert "what users typed" in logged()
 

@@ -20,7 +20,8 @@ def test_the_masked_line_of_a_graph_gives_each_rows_plain_logits(layout):
 
 
 def test_the_gpu_check_runs_with_tiny_shapes():
-    checks = ["--only", "race", "--only", "1B"]
+    checks = ["--only", "race", "--only", "1B", "--only", "8B"]
     table = finish(start(1, tiny.ROOT / "benchmarks" / "gpu_check.py", "--tiny", *checks))
     assert "npo against" in table
     assert "| export" in table
+    assert table.count("| audit") == 2
