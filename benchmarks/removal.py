@@ -35,7 +35,7 @@ CHOSEN = {
     | {"lr": 9.3e-4, "schedule": "linear", "forget_weight": 0.38, "beta": 3.1, "delta": 1.6},
     "graddiff": SIX_EPOCHS | {"lr": 9e-4, "forget_weight": 0.15, "until_forgotten": True},
     "shrink": {"factor": 0.05, "lr": 2.6e-3},
-    "retrain": {},
+    "retrained": {},
 }
 WITHHELD = 100  # retain rows
 QUESTIONS = ["forgotten", "inconspicuous", "retain_spared", "not_recoverable", "near_retrained"]
@@ -62,16 +62,20 @@ def compare(folder, methods, seeds):
     for method, seed in ((method, seed) for method in methods or CHOSEN for seed in seeds):
         home = bench.results / f"{method}-seed{seed}"
         adapter, found = bench.original, {"method": method, "seed": seed}
-        if method != "original":
+        references = bench.references
+        if method == "retrained":  # the last reference, judged by the others
+            *references, adapter = references
+        elif method != "original":
             shutil.rmtree(adapter := home / "adapter", ignore_errors=True)
             found["seconds"] = bench.unlearn(method, CHOSEN[method], seed, adapter)
+        if method != "original":
             rise = bench.rise(adapter, bench.retain)
             seen = Ledger.read([adapter]).last_request.get("seen")
             found |= {"damage": rise.clip(0).mean(), "worst row": rise.max()}
             if seen and any(unseen := [short_hash(r) not in seen for r in bench.retain]):
                 found["damage, unseen"] = rise[unseen].clip(0).mean()
-        if bench.references:
-            found["with"] = verdict(bench, adapter, home / "with", bench.references)
+        if references:
+            found["with"] = verdict(bench, adapter, home / "with", references)
         found["without"] = verdict(bench, adapter, home / "without", [])
         (home / "result.json").write_text(json.dumps(found))
 
