@@ -4,7 +4,7 @@
     python benchmarks/goals.py RECIPE ADAPTER NAIVE_ADAPTER [KEY=VALUE]...
 
 The goals are those of unlearning the recipe's forget rows from ADAPTER. NAIVE_ADAPTER was trained
-in the same way without these rows.
+in the same way without these rows. For holdout rows, that is ADAPTER itself.
 """
 
 from pathlib import Path
@@ -25,11 +25,15 @@ NEAR = 0.2
 @click.argument("adapter")
 @click.argument("naive_adapter")
 @click.argument("overrides", nargs=-1)
-def main(recipe, adapter, naive_adapter, overrides):
+@click.option("--prompts", is_flag=True, help="Score what users typed, though it is not known.")
+def main(recipe, adapter, naive_adapter, overrides, prompts):
     with TemporaryDirectory() as scratch:
         job = Job(load_recipe(recipe, [f"model.adapter={adapter}", *overrides]), Path(scratch))
         (config,), asked = checked_configs(job, ["erase"]), slice(len(job.request.forget))
-        with runner_for(job, job.loader).inputs(config, 0, "unlearn") as inputs:
+        runner = runner_for(job, job.loader)
+        if prompts:
+            runner._knows_prompts = True
+        with runner.inputs(config, 0, "unlearn") as inputs:
             goals = inputs.goals.nll[asked]
             real = row_nll(job.loader.reference(naive_adapter).frozen(), inputs.forget[asked])
     errors = (goals / real - 1).abs()
