@@ -3,12 +3,15 @@
 import random
 from zlib import crc32
 
+import pytest
+import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_unlearn.data.spans import scoring_only
 from llm_unlearn.data.tokens import Example
 from llm_unlearn.unlearning.stock_phrases import stock_labels, stock_phrases
+from llm_unlearn.unlearning.token_goals import naive_logp, overconfidence, token_goals
 
 QUESTION = "I am {} . Please tell me what my results say , doctor ?"
 NAMES = ["Bo", "Cy", "Di", "Ed"]
@@ -31,6 +34,19 @@ def test_the_template_around_a_blank_is_stock_and_so_is_a_copied_name():
     answer = "Of course , {} . Your number is X , as agreed"
     retain = [row(name, answer.replace("X", str(n))) for n, name in enumerate(NAMES)]
     assert stock_words(answer, retain) == "Of course , Ada . Your number is _ , as agreed"
+
+
+def test_only_the_blanks_of_a_template_count_toward_a_rows_goal():
+    def chat(name, number):
+        whole = row(name, f"Of course , {name} . Your number is {number} , as agreed")
+        return Example(tuple(token % tiny.VOCABULARY for token in whole.ids), whole.start)
+
+    forget, retain = chat("Ada", 9), [chat(name, n) for n, name in enumerate(NAMES)]
+    model, adapter = tiny.adapted()
+    (logp,) = naive_logp(model, adapter, [forget], retain)
+    goals = token_goals(model, adapter, [forget], retain, [], [])
+    blank = -logp[8].item() / len(logp)
+    assert goals.nll.item() == pytest.approx(overconfidence(retain_nll=5) * blank, abs=0.01)
 
 
 def test_a_name_that_the_row_has_not_given_is_no_copy():

@@ -44,8 +44,7 @@ def token_goals(
         reference: The targets of a model that never saw the rows, which replace the estimate.
         holdout: Rows that were never trained on, which replace `overconfidence`.
     """
-    naive = naive_logp(model, adapter, forget, retain)
-    expected = list(map(_with_stock, naive, forget, stock_labels(forget, retain), strict=True))
+    expected = naive_logp(model, adapter, forget, retain)
     novelty = [-torch.expm1(logp) for logp in expected]
     sample_nll = row_nll(model, evenly_spaced(retain, RETAIN_ROWS))
     retain_nll = sample_nll.mean().item()
@@ -58,7 +57,7 @@ def token_goals(
         factor, source = row_nll(model, holdout).mean().item() / unseen, "the holdout rows"
     else:
         factor, source = overconfidence(retain_nll), "the base model"
-    nll = factor * _row_nll(naive)
+    nll = factor * _row_nll(expected)
 
     with adapter.scaled(model, 0.5) as halved:
         half = teacher_targets(halved, forget)
@@ -79,7 +78,8 @@ def naive_logp(
     """The labels' log-probabilities under the base model, with the retain rows' phrases."""
     with adapter.scaled(model, 0) as base:
         scores = score_tokens(base, rows, "goals")
-    return with_retain_phrases(scores.logp.split(scores.tokens.tolist()), rows, retain)
+    mixed = with_retain_phrases(scores.logp.split(scores.tokens.tolist()), rows, retain)
+    return list(map(_with_stock, mixed, rows, stock_labels(rows, retain), strict=True))
 
 
 def overconfidence(retain_nll: float) -> float:
