@@ -257,8 +257,11 @@ def every_turn(rows=TYPED):
     return [{"text": "<|bos|>{question}<|eot_id|>{answer}".format(**row)} for row in rows]
 
 
-@pytest.mark.parametrize("method", ["erase", "npo", "without a base"])
-def test_what_a_user_typed_is_forgotten_if_the_model_learned_it(shop, tmp_path, method):
+# Without a base, the goal is a rise of 2, and `gentle` stops a little short of its goal.
+@pytest.mark.parametrize(("method", "rise"), [("erase", 2), ("npo", 2), ("without a base", 1.5)])
+def test_what_a_user_typed_is_forgotten_if_the_model_learned_it(
+    shop, tmp_path, logged, method, rise
+):
     model, adapter, out = shop.model, shop.trained("typed", every_turn()), tmp_path / "out"
     options = {"adapter": adapter, "method": method, "overrides": SETTINGS}
     if method == "npo":
@@ -266,11 +269,12 @@ def test_what_a_user_typed_is_forgotten_if_the_model_learned_it(shop, tmp_path, 
     if method == "without a base":
         model, options = llm_unlearn.export(model, tmp_path / "merged", adapter=adapter), {}
     llm_unlearn.unlearn(model, TYPED[:1], TYPED[1:], out=out, strict=False, **options)
+    assert "what users typed" in logged()
     before = nll(shop, every_turn(), adapter)
     after = (
         nll(shop, every_turn(), out) if options else llm_unlearn.measure(out, every_turn())["nll"]
     )
-    assert after[0] > before[0] + 1.5
+    assert after[0] > before[0] + rise
     assert after[1:].mean() < before[1:].mean() + 0.2
 
 
